@@ -66,7 +66,9 @@ def main() -> None:
         "no-start": lambda: scores(setting=lambda: patch.object(training, "ESTIMATE", "")),
         "no-start-no-centring": lambda: scores(setting=plain_regression),
         "no-cycles": lambda: scores(("cost", "gpu_cost")),
-        "no-hardware": lambda: scores(("cost", "gpu_cost", "inner_nest", "codegen", "gpu", "gpu_memory")),
+        "no-hardware": lambda: scores(
+            ("cost", "gpu_cost", "inner_nest", "passes", "body", "codegen", "gpu", "gpu_memory")
+        ),
         "estimate-alone": lambda: -data.score(lambda block: block[:, data.inputs.index(ESTIMATE)]),
     }
     for name in options.only or variants:

@@ -4,6 +4,8 @@ import numpy as np
 
 from featurize.tables import Accesses, Column, Stores
 
+_STACK_BYTES = 1024  # TVM's limit.
+
 
 @Accesses.feature("bytes")
 def allocated_bytes(a: Accesses) -> Column:
@@ -39,3 +41,9 @@ def iterations_per_allocation(s: Stores) -> Column:
 def read_allocation_bytes(s: Stores) -> Column:
     """The compacted sizes of the other allocated buffers that the store reads, together."""
     return s.total(s.accesses.allocated_bytes) - s.allocation_bytes
+
+
+@Stores.feature("count")
+def heap_allocations(s: Stores) -> Column:
+    """The `allocations` that are too large for a CPU's stack. A reduction's are counted at its init store."""
+    return s.allocations * (s.allocation_bytes > _STACK_BYTES) * (s.reduction_iterations == 1)

@@ -55,6 +55,30 @@ def program_bytes(s: Stores) -> Column:
     return s.distinct_buffers(s.candidate.astype(np.intp), s.accesses.storage_bytes)
 
 
+def _warm_misses(a: Accesses, cache: str) -> Column:
+    """The misses that are left when the program runs again and again."""
+    size = getattr(a.machine, _CACHES[cache])
+    # A small buffer that the program has just filled is still in the cache.
+    fresh = (a.allocated > 0) & (a.storage_bytes < size / 2)
+    misses = np.maximum(getattr(a, f"{cache}_misses") - fresh * a.unique_lines, 0)
+    return misses * a.of(a.stores.program_bytes > size)
+
+
+@Stores.feature("cache lines", each={name: name for name in _CACHES})
+def X_misses_per_element(s: Stores, cache: str) -> Column:
+    """Estimated lines fetched into the {} cache for each result, when the program runs again and again."""
+    return ratio(s.total(_warm_misses(s.accesses, cache)), s.executions * s.lanes)
+
+
+@Stores.feature("cache lines", each={name: name for name in ("l1", "l2")})
+def X_jumps_per_element(s: Stores, cache: str) -> Column:
+    """Those of the {} misses for each result that start a new row, which a prefetcher can hardly foresee."""
+    a = s.accesses
+    row = a.at(a.level_run, a.of(_overflow_level(s, _CACHES[cache]))) * a.element_bytes
+    jumps = _warm_misses(a, cache) * a.line_bytes / np.maximum(row, a.line_bytes)
+    return ratio(s.total(jumps), s.executions * s.lanes)
+
+
 @Accesses.derived
 def crowded_lines(a: Accesses) -> Grid:
     """Lines inside each level that compete for one set of the l1 cache.

@@ -1,85 +1,75 @@
 """Rough cycle counts on a CPU, and the estimate for any target.
 
-They weigh stores against each other and give the model a place to start; they are not predictions. The
-constants began as typical throughputs and latencies, and were then fitted to the training corpus.
+They weigh stores against each other and give the model a place to start; they are not predictions.
 """
 
 import numpy as np
 
-from featurize.tables import Column, Stores, ratio
+from featurize.tables import Column, Stores
 
-_ARITHMETIC, _LOAD, _STORE = 0.1, 0.6, 1.2
-_DIVISION = 3  # As a multiple of simple arithmetic.
-_UPDATE_LATENCY = 2
-_LOOK_AHEAD = 128  # Statements.
-_NOT_OVERLAPPED = 0.7  # The share of the other demands that adds to the largest one.
-_DOUBLING_BODY = (
-    500  # The body, in instructions' worth of results, whose spills and decoding double its time.
-)
-_LOOP_STEP, _LOOP_ENTRY = 0.1, 1.0
-_PER_ELEMENT = {
-    "divisions_per_element": 0.6,
-    "calls_per_element": 60,
-    "rebuilt_per_element": 0.4,
-    "branches_per_element": 0.2,
+# The cycles for one unit of each column, on one core. `benchmarks/cycles.py` fits them to the corpus.
+ISSUE = {
+    "arithmetic_per_element": 0.055,
+    "loads_per_element": 0.56,
+    "stores_per_element": 0.54,
+    "reloads_per_element": 0.58,
+    "spills_per_element": 1.3,
+    "operand_spills_per_element": 1.0,
+    "shuffles_per_element": 0.14,
+    "gathered_per_element": 0.03,
+    "rebuilt_per_element": 1.0,
+    "odd_operations_per_element": 0.54,
+    "divisions_per_element": 1.7,
+    "branches_per_element": 0.094,
+    "calls_per_element": 13,
+    "loop_entries_per_element": 2.7,
 }
-_MISS = {"l1": 2, "l2": 4, "l3": 8}
-_CONFLICT_MISS = 1.3
-_THREAD_LAUNCH = 4000
+MULTIPLY_ADD = {"multiply_adds_per_element": 0.54}
+LATENCY = {"waits_per_element": 2.8, "memory_waits_per_element": 1.8}
+MEMORY = {
+    "conflict_misses_per_element": 0.79,
+    "l1_misses_per_element": 0.83,
+    "l2_misses_per_element": 2.0,
+    "l3_misses_per_element": 4.0,
+    "l1_jumps_per_element": 0.51,
+    "l2_jumps_per_element": 0.28,
+}
+SET_UP = {"heap_allocations": 48.0}
+LAUNCH = {"parallel_launches": 2000.0, "thread_wakeups": 2000.0}
 
 
-@Stores.derived
-def instructions(s: Stores) -> Column:
-    """Arithmetic instructions for one element, with multiply-adds fused and without library calls."""
-    simple = s.float_addsub + s.float_mul - s.float_mad + s.float_cmp + s.int_addsub + s.int_mul + s.int_other
-    slow = s.float_divmod + s.int_divmod + s.float_math
-    return (simple + s.selects + 2 * s.casts + _DIVISION * slow) / s.lanes
+def _cycles(s: Stores, prices: dict[str, float]) -> Column:
+    return sum((price * getattr(s, name) for name, price in prices.items()), np.zeros(s.count))
 
 
 @Stores.feature("cycles")
 def latency_per_element(s: Stores) -> Column:
     """Cycles for each result that a CPU waits for the one before it, along a reduction."""
-    chains = s.body_elements / s.body_reduction * s.iterations_together
-    # Chains that follow each other overlap, as far as the processor looks ahead.
-    overlap = 1 + _LOOK_AHEAD * s.simd_width / (chains * s.register_reduction)
-    return (s.register_reduction > 1) * _UPDATE_LATENCY / (chains * overlap)
+    return _cycles(s, LATENCY)
 
 
 @Stores.feature("cycles")
 def issue_per_element(s: Stores) -> Column:
     """Cycles for each result on one CPU core, if all data were in the l1 cache."""
-    demands = np.array(
-        [
-            _ARITHMETIC * s.instructions / s.simd_width,
-            _LOAD * s.loads_per_element,
-            _STORE * s.stores_per_element,
-            s.latency_per_element,
-        ]
-    )
-    busy = demands.max(axis=0) * (1 - _NOT_OVERLAPPED) + demands.sum(axis=0) * _NOT_OVERLAPPED
-    busy *= 1 + s.unrolled_statements * s.vector_length / s.simd_width / _DOUBLING_BODY
-    looping = (_LOOP_STEP / s.iterations_together + _LOOP_ENTRY / s.hot_loop_extent) / s.body_elements
-    return busy + looping + sum(cycles * getattr(s, name) for name, cycles in _PER_ELEMENT.items())
+    # The three limits overlap, though never perfectly.
+    return np.sqrt(_cycles(s, ISSUE) ** 2 + _cycles(s, MULTIPLY_ADD) ** 2 + s.latency_per_element**2)
 
 
 @Stores.feature("cycles")
 def memory_per_element(s: Stores) -> Column:
     """Cycles for each result that a CPU core spends on cache misses, when the program runs again and again."""
-    a = s.accesses
-    total = _CONFLICT_MISS * s.total(a.l1_conflict_misses)
-    for cache, cycles in _MISS.items():
-        size = getattr(s.machine, f"{cache}_bytes")
-        # A small buffer that the program has just filled is still in the cache.
-        fresh = (a.allocated > 0) & (a.storage_bytes < size / 2)
-        misses = np.maximum(getattr(a, f"{cache}_misses") - fresh * a.unique_lines, 0)
-        total += cycles * s.total(misses) * (s.program_bytes > size)
-    return ratio(total, s.executions * s.lanes)
+    return _cycles(s, MEMORY)
+
+
+@Stores.derived
+def thread_wakeups(s: Stores) -> Column:
+    return s.parallel_launches * (s.machine.cores > 1)
 
 
 @Stores.feature("cycles")
 def estimated_cycles(s: Stores) -> Column:
     """A rough count of the cycles that the store adds to the program's time on the target."""
-    on_core = (s.issue_per_element + s.memory_per_element) * s.executions * s.lanes
-    launches = s.parallel_launches * (_THREAD_LAUNCH if s.machine.cores > 1 else 0)
-    on_cpu = on_core / s.parallel_speedup + launches
+    results = s.executions * s.lanes / s.hoisted_iterations
+    on_core = (s.issue_per_element + s.memory_per_element) * results + _cycles(s, SET_UP)
+    on_cpu = on_core / s.parallel_speedup + _cycles(s, LAUNCH)
     return np.where(s.is_gpu, s.gpu_cycles, on_cpu) if s.any_gpu else on_cpu

@@ -11,6 +11,8 @@ from featurize.tables import Accesses, Column, Grid, Loop, Scope, Stores, Table,
 _MOST_REGISTERS = 255
 _AXES = ("x", "y", "z")
 
+_MOST_COPIES, _MOST_REDUCING_COPIES = 27, 48  # Of a store, in a loop that nvcc unrolls by itself.
+
 
 def gpu_only(formula: Callable[..., Column]) -> Callable[..., Column]:
     @wraps(formula)
@@ -181,12 +183,22 @@ def rolled_local_iterations(s: Stores) -> Column:
     return kernel_largest(s, s.largest(iterations * (a.space >= Scope.LOCAL)))
 
 
+@Stores.derived
+def gpu_body_level(s: Stores) -> Column:
+    """The innermost loop that nvcc is expected to leave rolled."""
+    limit = np.where(s.loop_reduces, _MOST_REDUCING_COPIES, _MOST_COPIES)
+    copies = s.inside * s.loop_extent * s.lanes / s.vector_length
+    return np.minimum(first(~(s.is_flat | (copies <= limit) & (s.loop_kind == Loop.SERIAL))), s.depth)
+
+
 @Accesses.derived
 def operand_level(a: Accesses) -> Column:
     """The loops within which a thread loads an element only once."""
     s = a.stores
     own = np.minimum(first(s.loop_kind >= Loop.BLOCK_X), s.depth)
-    return a.of(np.minimum(np.maximum(s.body_level, np.where(s.tile_level < s.depth, s.tile_level, 0)), own))
+    return a.of(
+        np.minimum(np.maximum(s.gpu_body_level, np.where(s.tile_level < s.depth, s.tile_level, 0)), own)
+    )
 
 
 @Accesses.derived

@@ -32,7 +32,7 @@ def gpu_throughput_cycles(s: Stores) -> Column:
 @gpu_only
 def gpu_latency_cycles(s: Stores) -> Column:
     """Cycles that one thread needs for the store if nothing holds it up, times the waves."""
-    in_flight = np.clip(s.body_elements / s.vector_length, 1, 16)
+    in_flight = np.clip(s.at(s.inside, s.gpu_body_level) * s.lanes / s.vector_length, 1, 16)
     waits = np.maximum(s.global_requests / in_flight, s.cooperative_fetch * s.barriers) * _GLOBAL_LATENCY
     waits /= np.maximum(s.pipeline_stages, 1)
     combining = s.barriers * _BARRIER * (1 + np.log2(np.maximum(s.reducing_threads, 1)))

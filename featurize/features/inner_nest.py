@@ -1,17 +1,12 @@
-"""The innermost loops, as a CPU's compiler will see them: vectors, unrolled code and registers.
+"""The innermost loops, as TVM hands them to the compiler: vectors, unrolled code and the tile.
 
-The *tile* is the loops inside the innermost reduction loop. The *body* is the straight-line code that is left
-of the innermost loops once they are vectorized and unrolled, and the *hot loop* is the one around the body.
+The *tile* is the loops inside the innermost reduction loop.
 """
 
 import numpy as np
 
 from featurize.features.buffers import in_slots
 from featurize.tables import Accesses, Column, Grid, Loop, Stores, first
-
-# What LLVM does by itself, as far as the measured corpus shows it. It unrolls a loop that gives up to this
-# many copies of a store; more for a reduction, whose loads and stores of the result then fall away.
-_MOST_COPIES, _MOST_REDUCING_COPIES, _LONGEST_UNROLLED = 27, 48, 48
 
 
 @Stores.feature("elements")
@@ -103,73 +98,16 @@ def is_flat(s: Stores) -> Grid:
     return s.is_vector | s.loop_auto_unrolled | (s.loop_kind == Loop.UNROLLED)
 
 
+@Stores.derived
+def flat_level(s: Stores) -> Column:
+    """The innermost loop that TVM leaves rolled."""
+    return first(~s.is_flat)
+
+
 @Stores.feature("statements")
 def unrolled_statements(s: Stores) -> Column:
     """Copies of the store that TVM's unrolling makes in the body."""
-    return s.at(s.inside, first(~s.is_flat)) * s.lanes / s.vector_length
+    return s.at(s.inside, s.flat_level) * s.lanes / s.vector_length
 
 
-@Stores.derived
-def body_level(s: Stores) -> Column:
-    limit = np.where(s.loop_reduces, _MOST_REDUCING_COPIES, _MOST_COPIES)
-    registers = np.ceil(s.vector_length / s.vector_roundness / s.machine_lanes)
-    copies = s.inside * s.loop_extent * (s.lanes / s.vector_length * np.sqrt(registers))
-    small = (copies <= limit) & (s.loop_extent <= _LONGEST_UNROLLED) & (s.loop_kind == Loop.SERIAL)
-    return np.minimum(first(~(s.is_flat | small)), s.depth)
-
-
-@Stores.feature("elements")
-def body_elements(s: Stores) -> Column:
-    """Results computed in the body, with the small loops that the compiler unrolls by itself."""
-    return s.at(s.inside, s.body_level) * s.lanes
-
-
-@Stores.feature("iterations")
-def body_reduction(s: Stores) -> Column:
-    """Updates of each result within the body."""
-    return s.product(s.loop_reduces & (s.levels < s.body_level))
-
-
-@Stores.feature("iterations")
-def hot_loop_extent(s: Stores) -> Column:
-    """The extent of the loop around the body."""
-    return s.at(s.loop_extent, s.body_level)
-
-
-@Stores.feature("flag")
-def hot_loop_reduces(s: Stores) -> Column:
-    """Whether the loop around the body is a reduction, so that results can stay in registers."""
-    return s.at(s.loop_reduces, s.body_level)
-
-
-@Stores.feature("iterations")
-def register_reduction(s: Stores) -> Column:
-    """Updates that a result can take in a register before it has to be stored."""
-    end = first((s.levels >= s.body_level) & ~s.loop_reduces)
-    return s.body_reduction * s.at(s.inside, end) / s.at(s.inside, s.body_level)
-
-
-@Accesses.derived
-def hot_level(a: Accesses) -> Column:
-    return a.of(a.stores.body_level)
-
-
-@Accesses.feature("elements")
-def body_footprint(a: Accesses) -> Column:
-    """Distinct elements that the body touches."""
-    return a.at(a.level_elements, a.hot_level)
-
-
-@Accesses.feature("elements")
-def body_run(a: Accesses) -> Column:
-    """The longest row of elements without a gap that the body touches."""
-    return a.at(a.level_run, a.hot_level)
-
-
-@Accesses.feature("elements")
-def hot_loop_stride(a: Accesses) -> Column:
-    """How far the address moves in a step of the loop around the body."""
-    return a.at(a.level_stride, a.hot_level)
-
-
-in_slots("tile_footprint", "tile_run", "body_footprint", "body_run", "hot_loop_stride")
+in_slots("tile_footprint", "tile_run")
