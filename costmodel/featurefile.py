@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
@@ -19,7 +18,7 @@ from costmodel.extraction import METASCHEDULE, RECORD_COLUMNS, Batch
 
 VERSION = 1
 _KEY = b"tircost"
-_READ_ROWS = 8192
+_GROUP_ROWS = 8192
 
 
 def tables(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
@@ -46,6 +45,34 @@ def _as_csv(table: pd.DataFrame, header: bool) -> str:
     return table.assign(**guarded).to_csv(index=False, header=header)
 
 
+def _write_csv(file: BinaryIO, frames: Iterable[pd.DataFrame]) -> int:
+    rows = 0
+    for frame in frames:
+        file.write(_as_csv(frame, header=not file.tell()).encode())
+        rows += len(frame)
+    return rows
+
+
+def _write_parquet(file: BinaryIO, frames: Iterable[pd.DataFrame], facts: dict[str, Any]) -> int:
+    parts = (pa.Table.from_pandas(frame, preserve_index=False, nthreads=1) for frame in frames)
+    held, rows = [next(parts)], 0
+    schema = held[0].schema.with_metadata({_KEY: orjson.dumps(facts)})
+    options = {"compression": "zstd", "write_statistics": ["workload"], "write_page_checksum": True}
+    with pq.ParquetWriter(file, schema, **options) as writer:
+
+        def flush() -> int:
+            writer.write_table(group := pa.concat_tables(each.cast(schema) for each in held))
+            held.clear()
+            return len(group)
+
+        for part in parts:
+            held.append(part)
+            # The writer holds about 200 kB for each row group until the end, so they must not be small.
+            if sum(map(len, held)) >= _GROUP_ROWS:
+                rows += flush()
+        return rows + (flush() if held else 0)
+
+
 def write(path: Path, batches: Iterable[Batch], log_format: str, credits: list[str]) -> int:
     """Stream to a .csv or .parquet file, which appears only when it is whole. Returns the number of rows."""
     facts = {
@@ -54,27 +81,10 @@ def write(path: Path, batches: Iterable[Batch], log_format: str, credits: list[s
         "format": log_format,
         "credits": credits,
     }
-    rows, writer = 0, None
-    with replacing(path) as scratch, ExitStack() as stack:
-        file = stack.enter_context(scratch.open("wb"))
-        for table in tables(batches):
-            if path.suffix.lower() == ".csv":
-                file.write(_as_csv(table, header=not file.tell()).encode())
-            else:
-                arrow = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
-                if writer is None:
-                    schema = arrow.schema.with_metadata({_KEY: orjson.dumps(facts)})
-                    writer = pq.ParquetWriter(
-                        file,
-                        schema,
-                        compression="zstd",
-                        write_statistics=["workload"],
-                        write_page_checksum=True,
-                    )
-                    stack.enter_context(writer)
-                writer.write_table(arrow.cast(writer.schema))
-            rows += len(table)
-    return rows
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        if path.suffix.lower() == ".csv":
+            return _write_csv(file, tables(batches))
+        return _write_parquet(file, tables(batches), facts)
 
 
 def is_feature_file(path: str | os.PathLike[str]) -> bool:
@@ -112,7 +122,7 @@ class FeatureFile:
         held = None
         with pq.ParquetFile(self._path, page_checksum_verification=True) as file:
             for group in range(file.num_row_groups):
-                for part in file.iter_batches(_READ_ROWS, [group], use_threads=False):
+                for part in file.iter_batches(_GROUP_ROWS, [group], use_threads=False):
                     table = pd.concat([held, part.to_pandas(use_threads=False)], ignore_index=True)
                     last = _starts(table)[-1]  # That record may go on in the next part.
                     held = table.iloc[last:]

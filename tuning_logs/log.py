@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from _tircost_base.workers import Worker, WorkerLost, spread, usable_cores
@@ -46,7 +47,7 @@ class Log:
         self.workloads = workloads
         # Users may sort, filter or edit `records`, so rows are looked up in a copy.
         self._places = records[["workload", "target", "format", "source", "line"]].copy()
-        self._digests, self._files, self._notes = digests, files, notes
+        self._digests, self._files, self._notes = np.array(digests, "S"), files, notes
         self._problems = dict.fromkeys(problems)
 
     def __len__(self) -> int:
@@ -86,7 +87,7 @@ class Log:
     def keys(self, records: Rows = None) -> pd.Series:
         """A hash of each record and its workload, for caches. It does not depend on the file's name."""
         owners = self._select(records)["workload"]
-        keys = [record_key(owner, self._digests[row]) for row, owner in owners.items()]
+        keys = [record_key(owner, self._digests[row].decode()) for row, owner in owners.items()]
         return pd.Series(keys, index=owners.index, dtype=str, name="key")
 
     def notes(self, records: Rows = None) -> list[dict[str, Any]]:
@@ -199,11 +200,12 @@ class Log:
 
     def _located(self, records: pd.DataFrame) -> pd.DataFrame:
         """The rows by their labels, or by file and line once `reset_index` or `merge` has lost the labels."""
-        wanted = list(zip(records["source"], records["line"], strict=True))
         if records.index.isin(self._places.index).all():
-            places = self._places.loc[records.index]
-            if list(zip(places["source"], places["line"], strict=True)) == wanted:
+            is_whole = records.index.equals(self._places.index)  # Then a copy of a huge log is spared.
+            places = self._places if is_whole else self._places.loc[records.index]
+            if all((places[name] == records[name]).all() for name in ("source", "line")):
                 return places
+        wanted = list(zip(records["source"], records["line"], strict=True))
         labels = {(place.source, place.line): place.Index for place in self._places[::-1].itertuples()}
         if not labels.keys() >= set(wanted):
             raise LogError("those are not rows of this log's records")
@@ -216,7 +218,7 @@ class Log:
             while window := list(islice(places, _HELD_RECORDS // 4)):
                 texts = {
                     place.Index: cursor.text(
-                        self._files[place.source], place.line, self._digests[place.Index]
+                        self._files[place.source], place.line, self._digests[place.Index].decode()
                     )
                     for place in sorted(set(window))
                 }

@@ -4,11 +4,13 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tuning_logs import limits, notes, tuners
@@ -33,6 +35,8 @@ _COLUMNS: dict[str, Any] = {
     "source": str,
     "line": "int64",
 }
+_PACKED = {float: "d", "int64": "q"}
+_PART_ROWS = 8192
 
 
 def read(*paths: str | os.PathLike[str], device: str | None = None) -> Log:
@@ -46,10 +50,18 @@ def read(*paths: str | os.PathLike[str], device: str | None = None) -> Log:
     with _no_collection():
         for source in discover([Path(path).expanduser() for path in paths], reader.problems):
             reader.add(source)
-    records = pd.DataFrame(
-        {name: pd.Series(reader.columns.pop(name), dtype=kind) for name, kind in _COLUMNS.items()}
-    )
+    records = pd.DataFrame({name: _series(reader.columns.pop(name), kind) for name, kind in _COLUMNS.items()})
     return Log(records, reader.workloads, reader.digests, reader.files, reader.notes, reader.problems)
+
+
+def _series(cells: MutableSequence[Any], kind: Any) -> pd.Series:
+    if kind is not str:
+        return pd.Series(np.array(cells, kind))
+    # A column grows by doubling its buffer, so a large one is made in parts.
+    parts = [
+        pd.Series(cells[at : at + _PART_ROWS], dtype=str) for at in range(0, len(cells) or 1, _PART_ROWS)
+    ]
+    return pd.concat(parts, ignore_index=True)
 
 
 @contextmanager
@@ -67,7 +79,9 @@ def _no_collection() -> Iterator[None]:
 class _Reader:
     def __init__(self, device: str) -> None:
         self._device = device
-        self.columns: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
+        self.columns: dict[str, MutableSequence[Any]] = {
+            name: array(_PACKED[kind]) if kind in _PACKED else [] for name, kind in _COLUMNS.items()
+        }
         self.digests: list[str] = []
         self.files: dict[str, Path] = {}
         self.workloads: dict[str, Workload] = {}

@@ -38,7 +38,12 @@ def update(schedule):
         ("i4 j16v", 64, 256, ""),
         ("i96 k4 j8v", 32, 96, ""),
         ("j192 i4u", 4, 192, "loop"),
-        ("j8 i16u", 128, 256, "loop"),  # One vector is left of the loop, so the reduction becomes the hot one.
+        (
+            "j8 i16u",
+            128,
+            256,
+            "loop",
+        ),  # One vector is left of the loop, so the reduction becomes the hot one.
         ("j32 k32u i8u", 256, 32, "loop"),
         ("i4u j8u", 32, 256, "packs"),
         ("k256", 1, 256, ""),
