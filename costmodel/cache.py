@@ -1,12 +1,13 @@
 """Features that were extracted before, found again by each record's content.
 
-A folder for each workload and feature version holds Parquet parts. A part has one row a store, and lists its
-records' keys in its metadata. Anything wrong with the cache only costs the time to extract again.
+A folder for each workload and feature version holds Parquet parts. A part has some records' stores, and lists
+their keys in its metadata. Anything wrong with the cache only costs the time to extract again.
 """
 
 import contextlib
 import hashlib
 import os
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -21,13 +22,31 @@ from _tircost_base.errors import TircostError
 from _tircost_base.files import cache_dir, replacing
 from _tircost_base.install import installed_version
 
-_LAYOUT = 1
+_LAYOUT = 2
 _DEFAULT_MEGABYTES = 2048
-_BROKEN = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)
+_BROKEN = (OSError, ValueError, LookupError, TypeError, pa.ArrowException)
 
 
 def digest(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=16).hexdigest()
+
+
+def _packed(stores: pd.DataFrame) -> pa.Table:
+    """One list for each run of columns of one type. Hundreds of short columns would cost more than replay."""
+    runs, at = {}, 0
+    for _, same in groupby(stores.dtypes):
+        run = stores.iloc[:, at : (at := at + len(list(same)))]
+        values = pa.array(run.to_numpy().ravel("F"))
+        runs[" ".join(run.columns)] = pa.ListArray.from_arrays([0, len(values)], values)
+    return pa.table(runs)
+
+
+def _unpacked(table: pa.Table) -> pd.DataFrame:
+    runs = []
+    for text, column in zip(table.column_names, table.columns, strict=True):
+        names, values = text.split(" "), column[0].values.to_numpy(zero_copy_only=False)
+        runs.append(pd.DataFrame(values.reshape(len(names), -1).T, columns=names))
+    return pd.concat(runs, axis=1)
 
 
 class FeatureCache:
@@ -71,8 +90,9 @@ class FeatureCache:
             with contextlib.suppress(*_BROKEN):
                 table = pq.ParquetFile(part, page_checksum_verification=True).read(use_threads=False)
                 candidates, numbers = np.array(pairs).T
-                which, rows = np.nonzero(numbers[:, None] == table["candidate"].to_numpy())
-                frame = table.take(rows).to_pandas(use_threads=False)
+                frame = _unpacked(table)
+                which, rows = np.nonzero(numbers[:, None] == frame["candidate"].to_numpy())
+                frame = frame.take(rows)
                 frame["candidate"] = candidates[which]
                 frames.append(frame)
                 for candidate, _ in pairs:
@@ -85,9 +105,7 @@ class FeatureCache:
         numbers = {key: candidate for candidate, key in keys.items()}
         listed = orjson.dumps(numbers)
         part = self._folder / self._version / workload / f"{digest(listed)}.parquet"
-        table = pa.Table.from_pandas(stores, preserve_index=False, nthreads=1).replace_schema_metadata(
-            {"keys": listed}
-        )
+        table = _packed(stores).replace_schema_metadata({"keys": listed})
         with contextlib.suppress(OSError):
             with replacing(part) as scratch:
                 pq.write_table(

@@ -20,6 +20,13 @@ from tuning_logs import Chunk
 
 _PATIENCE_SECONDS = 20
 _PARTITION_BYTES = 2**28
+# A local cluster has no dashboard, and watching itself for one takes a tenth of a core in every process.
+_UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 _thread = threading.local()
 
 
@@ -31,12 +38,14 @@ def _feature_version() -> int:
 def connect(address: str, workers: int | None = None) -> Iterator[Any]:
     """A client of the scheduler at `address`, or of a new cluster on loopback if that is `local`."""
     require_extra("dask", "dask", "distributed")
+    import dask
     from distributed import Client, KilledWorker, LocalCluster
     from distributed.comm import CommClosedError
 
     with ExitStack() as stack:
         scheduler: Any = address
         if address == "local":
+            stack.enter_context(dask.config.set(_UNWATCHED))
             # With no address of its own, the scheduler's HTTP server would listen on every interface.
             scheduler = LocalCluster(
                 n_workers=workers or usable_cores(),

@@ -15,7 +15,7 @@ import tuning_logs
 from _tircost_base.progress import progress
 from costmodel.cache import FeatureCache, digest
 from costmodel.errors import ModelError
-from costmodel.replayers import LocalReplayers, Replayers
+from costmodel.replayers import Extracted, LocalReplayers, Replayers
 from tuning_logs import Chunk, Log
 
 METASCHEDULE = "metaschedule"
@@ -75,7 +75,8 @@ class _Job:
         self._future = replayers.submit(rest) if len(rest) else None
 
     def finish(self) -> tuple[list[pd.DataFrame], dict[int, str]]:
-        stores, failures = self._future.result() if self._future else ([], {})
+        extracted = self._future.result() if self._future else Extracted([], {})
+        stores, failures = extracted.stores, extracted.failures
         if stores:
             keys = {row: key for row, key in self._keys.items() if row not in failures}
             for cache in self._caches:

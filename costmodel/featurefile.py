@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -55,8 +56,8 @@ def _write_csv(file: BinaryIO, frames: Iterable[pd.DataFrame]) -> int:
 
 def _write_parquet(file: BinaryIO, frames: Iterable[pd.DataFrame], facts: dict[str, Any]) -> int:
     parts = (pa.Table.from_pandas(frame, preserve_index=False, nthreads=1) for frame in frames)
-    held, rows = [next(parts)], 0
-    schema = held[0].schema.with_metadata({_KEY: orjson.dumps(facts)})
+    first, held, rows = next(parts), list[pa.Table](), 0
+    schema = first.schema.with_metadata({_KEY: orjson.dumps(facts)})
     options = {"compression": "zstd", "write_statistics": ["workload"], "write_page_checksum": True}
     with pq.ParquetWriter(file, schema, **options) as writer:
 
@@ -65,7 +66,7 @@ def _write_parquet(file: BinaryIO, frames: Iterable[pd.DataFrame], facts: dict[s
             held.clear()
             return len(group)
 
-        for part in parts:
+        for part in chain([first], parts):
             held.append(part)
             # The writer holds about 200 kB for each row group until the end, so they must not be small.
             if sum(map(len, held)) >= _GROUP_ROWS:

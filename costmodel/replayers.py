@@ -4,8 +4,9 @@ import contextlib
 import os
 import signal
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import pandas as pd
 
@@ -17,7 +18,9 @@ from tuning_logs.chunks import reason
 _TIMEOUT_SECONDS = 120.0
 
 
-class Extracted(NamedTuple):
+# Dask would look inside a tuple, and weigh each column of each frame.
+@dataclass(frozen=True)
+class Extracted:
     stores: list[pd.DataFrame]  # Their column `candidate` holds the chunk's `rows`.
     failures: dict[int, str]
 

@@ -13,6 +13,7 @@ from costmodel import Dataset, ModelError, Ranker, extraction, featurefile, matr
 @pytest.fixture
 def parquet(cli, logs, tmp_path, monkeypatch):
     monkeypatch.setattr(extraction, "_BATCH_RECORDS", 10)
+    monkeypatch.setattr(featurefile, "_GROUP_ROWS", 1)
     assert cli("features", logs, "--device", "zen", "-o", tmp_path / "f.parquet").returncode == 0
     return tmp_path / "f.parquet"
 
@@ -29,7 +30,7 @@ def test_the_file_is_streamed_and_has_each_records_facts(parquet, logs):
 def test_training_from_the_file_replays_nothing_and_gives_the_same_model(cli, parquet, logs, monkeypatch):
     assert cli("train", logs, "--device", "zen", "-o", parquet.with_name("a")).returncode == 0
     monkeypatch.delattr(replayers.LocalReplayers, "submit")
-    monkeypatch.setattr(featurefile, "_READ_ROWS", 7)  # Reads then end inside records.
+    monkeypatch.setattr(featurefile, "_GROUP_ROWS", 7)  # Reads then end inside records.
     assert cli("train", parquet, "--no-cache", "-o", parquet.with_name("b")).returncode == 0
     assert parquet.with_name("a").read_bytes() == parquet.with_name("b").read_bytes()
 
