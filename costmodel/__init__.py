@@ -1,7 +1,8 @@
 """Learns from tuning logs which schedules are fast. Only `CostModel` and replaying a log need TVM."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from _tircost_base import lazy as _lazy
 
 if TYPE_CHECKING:
     from costmodel.dataset import Dataset
@@ -16,17 +17,17 @@ if TYPE_CHECKING:
 
 # They load on first use: a worker that only replays needs no xgboost.
 _MODULES = {
-    "CostModel": "plugin",
-    "Dataset": "dataset",
-    "DistantTargetWarning": "errors",
-    "Explanation": "explain_result",
-    "Learner": "learner",
-    "ModelError": "errors",
-    "Ranker": "ranker",
-    "evaluate": "evaluation",
-    "explain": "explaining",
-    "explain_program": "explaining",
-    "featurize_log": "extraction",
+    "CostModel": ".plugin",
+    "Dataset": ".dataset",
+    "DistantTargetWarning": ".errors",
+    "Explanation": ".explain_result",
+    "Learner": ".learner",
+    "ModelError": ".errors",
+    "Ranker": ".ranker",
+    "evaluate": ".evaluation",
+    "explain": ".explaining",
+    "explain_program": ".explaining",
+    "featurize_log": ".extraction",
 }
 __all__ = [
     "CostModel",
@@ -41,13 +42,4 @@ __all__ = [
     "explain_program",
     "featurize_log",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'costmodel' has no attribute {name!r}")
-    return getattr(import_module(f"costmodel.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_MODULES})
+__getattr__, __dir__ = _lazy.exports(__name__, _MODULES)

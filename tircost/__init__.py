@@ -1,7 +1,6 @@
 """Tells a TVM user which schedule will be fast, and why, before they pay to compile and run it."""
 
-from importlib import import_module
-from typing import Any
+from _tircost_base import lazy as _lazy
 
 __version__ = "0.1.0"
 
@@ -22,13 +21,4 @@ _EXPORTS = {
     "tune_tasks": "tircost.search.tuner",
 }
 __all__ = list(_EXPORTS)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module 'tircost' has no attribute {name!r}")
-    return getattr(import_module(_EXPORTS[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_EXPORTS})
+__getattr__, __dir__ = _lazy.exports(__name__, _EXPORTS)

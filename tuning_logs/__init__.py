@@ -1,9 +1,9 @@
 """Tuning logs of every age, as records and replayed schedules."""
 
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from _tircost_base import lazy as _lazy
 from tuning_logs import intrinsics
 from tuning_logs.limits import LogError
 
@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 # They load on first use: a worker that only replays needs no pandas, and only `Database` needs TVM.
 _MODULES = {
-    "Chunk": "chunks",
-    "Database": "database",
-    "Log": "log",
-    "Workload": "workloads",
-    "Writer": "writer",
-    "best": "export",
-    "merge": "export",
-    "read": "reading",
-    "select": "queries",
-    "step_features": "choices",
-    "summary": "queries",
-    "upgrade": "export",
-    "workload_id": "writer",
+    "Chunk": ".chunks",
+    "Database": ".database",
+    "Log": ".log",
+    "Workload": ".workloads",
+    "Writer": ".writer",
+    "best": ".export",
+    "merge": ".export",
+    "read": ".reading",
+    "select": ".queries",
+    "step_features": ".choices",
+    "summary": ".queries",
+    "upgrade": ".export",
+    "workload_id": ".writer",
 }
 __all__ = [
     "Chunk",
@@ -59,11 +59,4 @@ def samples_dir() -> Path:
     return Path(__file__).parent / "samples"
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'tuning_logs' has no attribute {name!r}")
-    return getattr(import_module(f"tuning_logs.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_MODULES})
+__getattr__, __dir__ = _lazy.exports(__name__, _MODULES)

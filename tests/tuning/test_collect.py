@@ -5,6 +5,7 @@ import pytest
 
 import tircost
 import tuning_logs
+from costmodel import Ranker
 from tircost import kernels
 from tircost.search import corpus
 
@@ -27,6 +28,20 @@ def test_it_mixes_origins_and_cores_and_goes_on_where_it_stopped(tmp_path):
     assert {json.loads(text)["num-cores"] for text in log.records.target} == {1, 4}
     assert len({schedule.mod.script() for schedule in log.schedules()}) == 24
     assert tircost.collect(tmp_path, candidates=12, **options).new_records == 0
+
+
+@pytest.mark.usefixtures("no_builds")
+def test_guided_candidates_are_the_models_favourites_and_leave_the_rest_to_be_drawn(tmp_path):
+    options = {"specs": ["matmul:32x64x32", "reduce:8x16"], "cores": [1], "show": False}
+    tircost.collect(tmp_path / "guided", candidates=16, guided=0.25, **options)
+    log = tuning_logs.read(tmp_path / "guided")
+    rows = pd.DataFrame(log.notes()).assign(score=Ranker.pretrained(log.records.target[0]).predict_log(log))
+    scores = rows[rows.kernel == "matmul:32x64x32"].groupby("origin").score
+    assert scores.size().to_dict() == {"guided": 4, "near-best": 4, "random": 8}
+    assert scores.min()["guided"] > scores.median()["random"]
+    assert tircost.collect(tmp_path / "plain", candidates=16, **options).records == len(log)
+    with pytest.raises(tircost.TircostError, match="the guided one at most the rest"):
+        tircost.collect(tmp_path / "bad", guided=0.8, **options)
 
 
 @pytest.mark.usefixtures("no_builds")

@@ -1,17 +1,9 @@
-import logging
-
 import pytest
 from tvm.s_tir import meta_schedule as ms
 
 import tircost
 from tircost import kernels
 from tuning_logs import intrinsics
-
-
-def tune_tir(*args, **options):
-    # TVM's logging set-up fails on the nameless handlers that pytest attaches.
-    logging.getLogger("tvm.s_tir.meta_schedule").handlers.clear()
-    return ms.tune_tir(*args, **options)
 
 
 def times(database):
@@ -21,8 +13,8 @@ def times(database):
 def test_all_three_in_stock_tune_tir_and_again_on_its_database(tmp_path, target):
     mod = kernels.load("gather:40x16x12")
     parts = {"builder": tircost.Builder(1), "runner": tircost.Runner(), "cost_model": "random"}
-    first = times(tune_tir(mod, target, str(tmp_path), 1, strategy=tircost.SearchStrategy(), **parts))
-    database = tune_tir(mod, target, str(tmp_path), 50, strategy=tircost.SearchStrategy(), **parts)
+    first = times(ms.tune_tir(mod, target, str(tmp_path), 1, strategy=tircost.SearchStrategy(), **parts))
+    database = ms.tune_tir(mod, target, str(tmp_path), 50, strategy=tircost.SearchStrategy(), **parts)
     programs = [
         record.as_measure_candidate().sch.mod.script() for record in database.get_all_tuning_records()
     ]
@@ -40,4 +32,4 @@ def test_each_half_works_with_stock_s_other_half(ours, tmp_path, target):
         spec, runner = "gather:40x16x12", tircost.Runner(1)
         builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=120, initializer=intrinsics.load)
     parts = {"builder": builder, "runner": runner, "cost_model": "random", "strategy": "replay-trace"}
-    assert max(times(tune_tir(kernels.load(spec), target, str(tmp_path), 2, **parts))) < 1
+    assert max(times(ms.tune_tir(kernels.load(spec), target, str(tmp_path), 2, **parts))) < 1

@@ -33,6 +33,13 @@ def _counts(context: click.Context, parameter: click.Parameter, given: tuple[str
     help="The share of candidates that are neighbours of the fastest.",
 )
 @click.option(
+    "--guided",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    show_default=True,
+    help="The share of candidates that the pretrained model picks, each the best of ten random ones.",
+)
+@click.option(
     "--thin/--no-thin",
     default=True,
     help="Draw heavily unrolled schedules, which are slow to build, less often.",

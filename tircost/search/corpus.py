@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from _tircost_base.errors import TircostError
 from _tircost_base.progress import progress
+from costmodel import Ranker
 from tircost import kernels, targets
 from tircost.measure import Measurer, Settings, Stopped, Subject, open_measurer
 from tircost.search import gpu
@@ -21,6 +24,7 @@ from tircost.search.stop import Stop
 # A corpus gains more from further candidates than from careful ones.
 SETTINGS = Settings(build_timeout=1.5, run_timeout=0.5, timing=0.01, confirmation=0, slow=6.0, cut=0.08)
 _NEAR_BEST_BATCH = 4
+_SCREENED = 10  # Random candidates that the model scores for each one that it chooses.
 
 
 @dataclass
@@ -36,6 +40,14 @@ class Collected:
     stopped_by: str = "done"
 
 
+class _Ends(NamedTuple):
+    """How many records a kernel has at the end of each of its phases."""
+
+    random: int
+    guided: int
+    near_best: int
+
+
 def collect(
     folder: str | os.PathLike[str],
     target: Any = "native",
@@ -43,6 +55,7 @@ def collect(
     kernel_count: int = 300,
     candidates: int = 96,
     near_best: float = 0.25,
+    guided: float = 0.0,
     thin: bool = True,
     seed: int = 0,
     cores: Sequence[int] = (),
@@ -58,14 +71,20 @@ def collect(
     """Measure up to `candidates` schedules of each kernel into `folder`, going on from what it holds.
 
     The kernels are `specs`, or the first `kernel_count` that `seed` generates. The last `near_best` share of
-    a kernel's candidates are neighbours of its fastest; the others are random. Kernels take the thread counts
-    in `cores` in turn: by default one, and all of this machine's. With `thin`, CPU schedules that unroll into
-    much code, and would take most of the time to build, are drawn less often.
+    a kernel's candidates are neighbours of its fastest, and the `guided` share before them are the pretrained
+    model's favourites; the others are random. Kernels take the thread counts in `cores` in turn: by default
+    one, and all of this machine's. With `thin`, CPU schedules that unroll into much code, and would take most
+    of the time to build, are drawn less often.
     """
-    if kernel_count < 1 or candidates < 1 or not 0 <= near_best < 1:
+    if kernel_count < 1 or candidates < 1:
+        raise TircostError("give at least one kernel and one candidate.")
+    if not (0 <= near_best < 1 and 0 <= guided <= 1 - near_best + 1e-9):
         raise TircostError(
-            "give at least one kernel and one candidate, and a near-best share from 0 to below 1."
+            "the near-best share must be from 0 to below 1, and the guided one at most the rest."
         )
+    ends = _Ends(
+        round(candidates * (1 - near_best - guided)), round(candidates * (1 - near_best)), candidates
+    )
     with Stop(time_limit, started) as stop, contextlib.ExitStack() as stack:
         base = targets.resolve(target)
         if not cores and targets.is_cpu(base):
@@ -85,17 +104,18 @@ def collect(
         )
         journal = stack.enter_context(Journal(folder, measurer.device))
         advance = stack.enter_context(progress("candidates", len(specs) * candidates, show))
+        summary, guide = Collected(measurer.device), Ranker.pretrained(base) if guided else None
         collector = _Collector(
-            journal, measurer, stop, advance, Collected(measurer.device), thin and targets.is_cpu(base)
+            journal, measurer, stop, advance, summary, thin and targets.is_cpu(base), guide
         )
         with contextlib.suppress(Stopped):
             for position, spec in enumerate(specs):
                 if not stop():
                     variant = variants[position % len(variants)]
-                    collector.kernel(spec, variant, candidates, round(candidates * (1 - near_best)), seed)
+                    collector.kernel(spec, variant, ends, seed)
         if stop():
-            collector.summary.stopped_by = stop.reason
-        return collector.summary
+            summary.stopped_by = stop.reason
+        return summary
 
 
 @dataclass
@@ -106,9 +126,10 @@ class _Collector:
     advance: Callable[[int], None]
     summary: Collected
     thin: bool
+    guide: Ranker | None
 
-    def kernel(self, spec: str, target: Any, wanted: int, at_random: int, seed: int) -> None:
-        mod = kernels.load(spec, target=target)
+    def kernel(self, spec: str, target: Any, ends: _Ends, seed: int) -> None:
+        mod, wanted = kernels.load(spec, target=target), ends.near_best
         done = self.journal.count(mod, target)
         self.summary.records += done
         self.summary.kernels += done > 0
@@ -132,12 +153,22 @@ class _Collector:
         def kept(candidate: Candidate) -> bool:
             return not self.thin or rng.random() < (LARGE_CODE / code_size(candidate.mod)) ** 1.5
 
+        def favourites(guide: Ranker, count: int) -> Iterator[tuple[str, Candidate]]:
+            drawn = list(islice(filter(kept, space.random(rng, set(seen), self.stop)), _SCREENED * count))
+            scores = guide.predict([each.mod for each in drawn], target)
+            for position in np.argsort(-scores, kind="stable")[:count]:
+                seen.add(drawn[position].key)
+                yield "guided", drawn[position]
+
         random = (("random", each) for each in space.random(rng, seen, self.stop) if kept(each))
         near = (("near-best", each) for each in space.distinct(neighbour, rng, seen, self.stop) if kept(each))
         while done < wanted:
-            source: Iterator[tuple[str, Candidate]] = random
-            size = min(at_random - done, 64)
-            if done >= at_random:
+            source: Iterator[tuple[str, Candidate]]
+            if done < ends.random:
+                source, size = random, min(ends.random - done, 64)
+            elif done < ends.guided and self.guide:
+                source = favourites(self.guide, size := min(ends.guided - done, 16))
+            else:
                 source, size = chain(near, random) if timed else random, min(wanted - done, _NEAR_BEST_BATCH)
             if not (batch := list(islice(source, size))):
                 break
