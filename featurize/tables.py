@@ -184,6 +184,11 @@ def ratio(top: Any, bottom: Any) -> np.ndarray:
     return top / np.where(bottom == 0, np.inf, bottom)
 
 
+def priced(table: Table, prices: Mapping[str, float]) -> Column:
+    """The named columns, each times its price, added up."""
+    return sum((price * getattr(table, name) for name, price in prices.items()), np.zeros(table.count))
+
+
 def first(grid: Grid) -> Column:
     """The innermost level at which the grid is true, or one past the last."""
     return (

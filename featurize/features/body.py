@@ -34,6 +34,12 @@ def hot_loop_reduces(s: Stores) -> Column:
     return s.at(s.loop_reduces, s.body_level)
 
 
+@Stores.feature("loops")
+def own_rolled_loops(s: Stores) -> Column:
+    """The loops around the body that hold no other store."""
+    return np.maximum(s.own_level - s.body_level, 0)
+
+
 @Stores.feature("iterations")
 def register_reduction(s: Stores) -> Column:
     """Updates that a result can take in a register before it has to be stored."""

@@ -10,7 +10,7 @@ from featurize.tables import Accesses, Column, Grid, Loop, Scope, Stores, Table,
 
 _MOST_REGISTERS = 255
 _AXES = ("x", "y", "z")
-
+_MOST_UNROLLED_LOCAL_WORDS = 320
 _MOST_COPIES, _MOST_REDUCING_COPIES = 27, 48  # Of a store, in a loop that nvcc unrolls by itself.
 
 
@@ -183,6 +183,13 @@ def rolled_local_iterations(s: Stores) -> Column:
     return kernel_largest(s, s.largest(iterations * (a.space >= Scope.LOCAL)))
 
 
+@Stores.feature("flag")
+@gpu_only
+def locals_in_memory(s: Stores) -> Column:
+    """Whether the kernel's local buffers are expected to stay in memory: they are large, and in rolled loops."""
+    return (s.rolled_local_iterations > 1) & (s.local_bytes / 4 > _MOST_UNROLLED_LOCAL_WORDS)
+
+
 @Stores.derived
 def gpu_body_level(s: Stores) -> Column:
     """The innermost loop that nvcc is expected to leave rolled."""
@@ -209,10 +216,14 @@ def operands(a: Accesses) -> Column:
 
 @Stores.derived
 def wanted_registers(s: Stores) -> Column:
+    """The constants are fitted to what ptxas reported for the H200 corpus."""
     a = s.accesses
     operands = kernel_largest(s, s.total(a.operands * (a.reads > 0)) * ~(s.tensorized > 0))
     fetches = kernel_total(s, s.cooperative_fetch * s.executions_per_thread / np.maximum(s.barriers, 1))
-    return 20 + s.local_bytes / 4 + 3 * np.sqrt(operands) + 3 * np.sqrt(fetches)
+    held = 0.7 * s.local_bytes / 4 * (s.locals_in_memory == 0)
+    passing = 2.4 * np.log2(1 + operands) + 5 * np.log2(1 + fetches)
+    looping = 2.1 * np.log2(1 + kernel_total(s, s.executions_per_thread))
+    return np.maximum(7 + held + passing + looping - 22 * kernel_largest(s, s.tensorized), 16.0)
 
 
 @Stores.derived

@@ -49,6 +49,33 @@ def reduction_iterations(s: Stores) -> Column:
     return np.where(s.is_init, 1.0, s.product(s.loop_reduces))
 
 
+@Stores.derived
+def own_level(s: Stores) -> Column:
+    """The innermost loop that also holds another store. Loops are told apart by name and extent."""
+    from_outside = np.maximum(s.depth - 1 - s.levels, 0)
+    same = (
+        (s.levels < np.minimum(s.depth[1:], s.depth[:-1]))
+        & (np.diff(s.nest) == 0)
+        & (np.diff(s.candidate) == 0)
+    )
+    for grid in (s.loop_name, s.loop_extent):
+        same &= np.diff(np.take_along_axis(grid, from_outside, axis=0)) == 0
+    shared = np.concatenate([[0], first(~same), [0]])
+    return s.depth - np.maximum(shared[1:], shared[:-1])
+
+
+@Stores.feature("iterations")
+def own_iterations(s: Stores) -> Column:
+    """The iterations of the innermost loops that hold no other store, together."""
+    return s.at(s.inside, s.own_level)
+
+
+@Stores.feature("iterations")
+def shared_reduction(s: Stores) -> Column:
+    """The iterations of the reduction loops that also hold another store, such as a padding, together."""
+    return s.product(s.loop_reduces & (s.levels >= s.own_level))
+
+
 _MARKS = {"vectorized": Loop.VECTORIZED, "unrolled": Loop.UNROLLED, "parallel": Loop.PARALLEL}
 
 

@@ -12,6 +12,7 @@ from featurize.tables import Accesses, Column, Grid, Loop, Stores, first, ratio
 _EARLY_LIMIT, _LATE_LIMIT = 300, 240
 _SHORT_LOOP, _SHORT_LOOP_BONUS = 10, 1.2
 _ADDRESS, _LOAD, _STORE, _SPLAT, _GATHERED_LANE, _ARITHMETIC, _TEST = 2, 0.5, 2.5, 2, 3, 1.5, 4
+_WITH_OTHER_STORES = 2.5
 _NEVER = 1000.0  # The size, as a multiple of the limit, of a loop that cannot be unrolled.
 # What the vectorizers reckon for each lane of an operand that does not lie side by side.
 _UNEVEN_READ, _UNEVEN_WRITE = 1.5, 2.5
@@ -86,6 +87,7 @@ def _unrolled_sizes(s: Stores, start: Column, simd: Column, shrunk: Column, limi
     each = s.total(size / a.at(a.inside, moving) * (s.levels >= moving))
     arithmetic = _ARITHMETIC * s.instructions * registers + _TEST * (s.guards + s.selects)
     each += arithmetic * shrunk * s.lanes / s.vector_length
+    each *= np.where(s.levels < s.own_level, 1.0, _WITH_OTHER_STORES)
     limits = np.where(s.loop_extent <= _SHORT_LOOP, limit * _SHORT_LOOP_BONUS, limit)
     sizes = np.minimum(each * s.inside * s.loop_extent / limits, _NEVER)
     stays = (s.loop_kind == Loop.PARALLEL) | (s.levels >= s.depth)

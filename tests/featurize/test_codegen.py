@@ -95,3 +95,12 @@ def main(A: T.Buffer((64, {length}), "float32"), B: T.Buffer((64, 4096), "float3
 
     assert update(row_sums(16)).hoisted_iterations == 4096
     assert update(row_sums(2048)).hoisted_iterations == 1
+
+
+def test_loops_that_hold_another_store_are_not_the_stores_own():
+    schedule = nest("k8 i4u j16v")
+    alone = update(schedule)
+    assert (alone.own_iterations, alone.shared_reduction) == (256 * 64, 1)
+    schedule.compute_at(schedule.cache_read("C_update", 2, "global"), schedule.get_loops("C_update")[2])
+    packed = update(schedule)
+    assert (packed.own_iterations, packed.shared_reduction) == (8 * 64, 32)

@@ -126,6 +126,23 @@ def test_a_cross_thread_reduction():
     assert row.shared_bytes > 0
 
 
+def test_a_tile_beyond_the_registers_goes_to_memory_and_costs_more():
+    def threads_with(rows):
+        schedule = Schedule(kernels.load("matmul:4096x4096x64"))
+        i, j, k = schedule.get_loops("C")
+        (i0, i1), (j0, j1, j2) = schedule.split(i, [None, rows]), schedule.split(j, [None, 128, 8])
+        schedule.reorder(i0, j0, j1, k, i1, j2)
+        schedule.bind(schedule.fuse(i0, j0), "blockIdx.x")
+        schedule.bind(j1, "threadIdx.x")
+        schedule.reverse_compute_at(schedule.cache_write("C", 0, "local"), j1)
+        return update(schedule, A100)
+
+    small, large = threads_with(8), threads_with(64)
+    assert (small.locals_in_memory, large.locals_in_memory) == (False, True)
+    assert large.registers < 64 < small.registers
+    assert large.estimated_cycles > small.estimated_cycles
+
+
 def test_users_extend_the_table_of_gpus(tmp_path, monkeypatch):
     target = {"kind": "cuda", "arch": "sm_120"}
     assert featurize.machine(target).gpu.name == "default"
