@@ -30,7 +30,7 @@ def plain_regression() -> Iterator[None]:
     """Squared error on log speed relative to the best, with no estimate to start from."""
 
     def fit(examples: Any, _: Any, seed: int, show_progress: bool = False) -> list[Any]:
-        parameters, rounds = objective.settings(len(examples))
+        parameters, rounds = objective.settings(examples.groups)
         return [
             training.boost(examples, *objective.labels(examples.seconds, examples.groups), parameters, rounds)
         ]

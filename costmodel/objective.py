@@ -61,16 +61,22 @@ def gradients(scores: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
     return weight * centred(error, weight), weight
 
 
-def settings(candidates: int) -> tuple[dict[str, Any], int]:
-    """xgboost's parameters and number of rounds, for training on this many candidates."""
+def settings(groups: np.ndarray) -> tuple[dict[str, Any], int]:
+    """xgboost's parameters and number of rounds, given each candidate's group.
+
+    What carries over to new workloads grows with the number of groups. Many candidates of a few would only
+    teach a large model their peculiarities.
+    """
+    count = len(np.unique(groups))
     parameters = {
         "tree_method": "hist",
         "base_score": 0,
         "max_bin": 64,
-        "max_depth": 6 if candidates < 5000 else 7,
-        "eta": 0.06,
-        "min_child_weight": 8 if candidates > 200 else 1,
+        "max_depth": 5 if count < 50 else 6 if count < 400 else 7,
+        "eta": 0.05,
+        "min_child_weight": 8 if len(groups) > 200 else 1,
         "subsample": 0.8,
-        "colsample_bytree": 0.2,
+        "colsample_bytree": 0.4,
+        "colsample_bynode": 0.4,
     }
-    return parameters, 150 if candidates < 1000 else 300 if candidates < 5000 else 500
+    return parameters, int(np.clip(45 * np.sqrt(count), 200, 1200))

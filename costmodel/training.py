@@ -62,7 +62,7 @@ def correct(
     # Until a few results say otherwise, the noise is taken to be large.
     prior = (len(label) * noise + 1) / (len(label) + 4) / _SLOPE_DOUBT**2
     slope = float(np.clip((agreement + prior) / (spread + prior), 0, 1))
-    parameters, rounds = (_QUICK, _QUICK_ROUNDS) if quick else objective.settings(len(examples))
+    parameters, rounds = (_QUICK, _QUICK_ROUNDS) if quick else objective.settings(examples.groups)
     added = boost(examples, label - slope * old, weight, parameters | {"seed": seed}, rounds, show_progress)
     before = timed @ label**2
     removed = max(float(before - timed @ (label - slope * old) ** 2), 0)
