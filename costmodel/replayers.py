@@ -16,6 +16,8 @@ from tuning_logs import Chunk
 from tuning_logs.chunks import reason
 
 _TIMEOUT_SECONDS = 120.0
+# A process that replays for long keeps growing.
+_RECORDS_PER_PROCESS = 10_000
 
 
 # Dask would look inside a tuple, and weigh each column of each frame.
@@ -50,9 +52,13 @@ class Replayer:
     """One worker process."""
 
     def __init__(self) -> None:
-        self._worker, self._stopped = Worker(), False
+        self._worker, self._stopped, self._replayed = Worker(), False, 0
 
     def extract(self, chunk: Chunk) -> Extracted:
+        if self._replayed >= _RECORDS_PER_PROCESS:
+            self._worker.close()
+            self._replayed = 0
+        self._replayed += len(chunk)
         try:
             outcome = self._worker.call(_in_worker, chunk, timeout=_TIMEOUT_SECONDS)
         except WorkerLost as lost:

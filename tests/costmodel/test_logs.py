@@ -132,3 +132,13 @@ def test_only_a_candidates_own_failure_is_learned(logs):
     log.records.loc[:1, "blameless"] = True
     examples = Dataset.of(log).examples()
     assert (len(examples), np.isnan(examples.seconds).sum()) == (46, 3)
+
+
+def test_a_replaying_process_is_replaced_in_time_and_gives_the_same_features(logs, monkeypatch):
+    monkeypatch.setattr(replayers, "_RECORDS_PER_PROCESS", 4)
+    chunk, replayer, seen = next(tuning_logs.read(logs).chunks(size=2)), replayers.Replayer(), []
+    for _ in range(3):
+        seen.append((replayer.extract(chunk).stores[0], replayer._worker.pid))
+    replayer.close()
+    assert seen[0][1] == seen[1][1] != seen[2][1]
+    assert seen[0][0].equals(seen[2][0])
