@@ -1,6 +1,8 @@
 """Programs in, pandas frames out."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,11 @@ def _layout(kind: type[Table]) -> tuple[list[str], list[str]]:
     return special, [name for name in kind.features if name not in special]
 
 
+@cache
+def _labels(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
+
+
 class _Rows:
     """Collects the columns of one batch after another, so that no batch outlives its turn."""
 
@@ -75,11 +82,13 @@ class _Rows:
 
     def frame(self, index: pd.MultiIndex) -> pd.DataFrame:
         block = self._blocks[1] if len(self._blocks) == 2 else np.concatenate(self._blocks, axis=1)
-        units = self._kind.features
-        others = {name: _joined(parts, _TYPES[units[name].unit]) for name, parts in self._others.items()}
-        frame = pd.concat(
-            [pd.DataFrame(others), pd.DataFrame(block.T, columns=self._numbers, copy=False)], axis=1
-        )
+        runs = []
+        for unit, same in groupby(self._special, lambda name: self._kind.features[name].unit):
+            names = tuple(same)
+            values = np.array([_joined(self._others[name], _TYPES[unit]) for name in names])
+            runs.append(pd.DataFrame(values.T, columns=_labels(names), copy=False))
+        runs.append(pd.DataFrame(block.T, columns=_labels(tuple(self._numbers)), copy=False))
+        frame = pd.concat(runs, axis=1)
         frame.index = index
         return frame
 

@@ -191,8 +191,5 @@ def priced(table: Table, prices: Mapping[str, float]) -> Column:
 
 def first(grid: Grid) -> Column:
     """The innermost level at which the grid is true, or one past the last."""
-    return (
-        np.where(grid, np.arange(len(grid), dtype=np.int8)[:, None], np.int8(len(grid)))
-        .min(axis=0)
-        .astype(np.intp)
-    )
+    levels_left = np.arange(len(grid), 0, -1, dtype=np.int8)[:, None]
+    return len(grid) - (grid.astype(bool, copy=False) * levels_left).max(axis=0).astype(np.intp)

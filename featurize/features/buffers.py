@@ -163,9 +163,18 @@ _SLOTS = {
 }
 
 
+@Stores.derived
+def slots(s: Stores) -> list[tuple[Column, Column]]:
+    """For each slot, its row of `accesses`, and 1 if the store has that many buffers."""
+    return [
+        (s.reads_by_lines.take(s.write + slot, mode="clip"), (slot < s.buffers).astype(float))
+        for slot in range(len(_SLOTS))
+    ]
+
+
 def _in_slot(s: Stores, slot: int, column: str) -> Column:
-    rows = s.reads_by_lines.take(s.write + slot, mode="clip")
-    return getattr(s.accesses, column)[rows] * (slot < s.buffers)
+    rows, is_filled = s.slots[slot]
+    return getattr(s.accesses, column)[rows] * is_filled
 
 
 def in_slots(*columns: str) -> None:

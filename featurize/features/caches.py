@@ -119,15 +119,12 @@ def intensity_curve(s: Stores) -> Grid:
         s.levels >= s.depth, ratio(on_floats * s.executions, s.total_unique_bytes), intensity
     )
     position = np.log2(s.inside)
-    curve = np.empty((CURVE_POINTS, s.count))
-    for point in range(CURVE_POINTS):
-        wanted = position[-1] * ((point + 1) / CURVE_POINTS)
-        above = np.maximum(first(position >= wanted - 1e-9), np.minimum(s.depth, 1))
-        below = np.maximum(above - 1, np.minimum(s.depth, 1))
-        low, high = s.at(position, below), s.at(position, above)
-        start = s.at(intensity, below)
-        curve[point] = start + (s.at(intensity, above) - start) * ratio(wanted - low, high - low)
-    return curve
+    wanted = position[-1] * (np.arange(1, CURVE_POINTS + 1) / CURVE_POINTS)[:, None]
+    lowest = np.minimum(s.depth, 1)
+    above = np.maximum((position[:, None] < wanted - 1e-9).sum(axis=0), lowest)
+    below = np.maximum(above - 1, lowest)
+    low, high, start = s.at(position, below), s.at(position, above), s.at(intensity, below)
+    return start + (s.at(intensity, above) - start) * ratio(wanted - low, high - low)
 
 
 @Stores.feature("operations/byte", each={str(point): point for point in range(CURVE_POINTS)})
