@@ -115,7 +115,7 @@ class _Reader:
                 if not workload.problem:
                     self.workloads.setdefault(workload.id, workload)
         # A note is written before its record, so reading them last misses none of a run that is still going.
-        self._annotate(first, notes.read(source.notes, self.problems))
+        self._annotate(first, notes.read(source.notes, self.digests[first:], self.problems))
 
     def _entry(self, text: bytes, value: Any, attacher: Attacher | None) -> tuple[Workload, tuple[Any, ...]]:
         if isinstance(value, BadLine):

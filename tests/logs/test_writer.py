@@ -239,3 +239,23 @@ def test_database_in_stock_tuning(tmp_path, modules):
     log = read(tmp_path)
     assert log.records[["failed", "device"]].values.tolist() == [[True, "d"]] * 4
     assert None not in list(log.schedules())
+
+
+@pytest.mark.parametrize("next_size", [4, 8])
+def test_the_note_of_a_record_that_was_never_written_goes_to_no_other(tmp_path, modules, next_size):
+    def add(size, serial):
+        Writer(tmp_path).add(modules[size], split(modules[size]).trace, CPU, [1], serial=serial)
+
+    add(4, "lost")
+    (tmp_path / RECORDS).write_bytes(b"")
+    add(next_size, 1)
+    add(4, 2)
+    assert [notes["serial"] for notes in read(tmp_path).notes()] == [1, 2]
+
+
+def test_a_record_keeps_its_note_when_it_moves_and_another_takes_its_place(tmp_path, modules):
+    for serial, size in enumerate((4, 8, 4)):
+        if serial == 2:
+            (tmp_path / RECORDS).write_bytes((tmp_path / RECORDS).read_bytes().partition(b"\n")[2])
+        Writer(tmp_path).add(modules[size], split(modules[size]).trace, CPU, [1 + serial], serial=serial)
+    assert [notes["serial"] for notes in read(tmp_path).notes()] == [1, 2]
