@@ -71,6 +71,12 @@ def test_the_pretrained_model_wants_work_for_every_core(cores):
     assert (np.diff(scores) > 0.2).all()
 
 
+def test_the_pretrained_model_wants_a_larger_tile_for_wider_registers():
+    tiles = [tiled(4, 16, (192, 192, 128)), tiled(6, 32, (192, 192, 128))]
+    narrow, wide = (np.diff(Ranker.pretrained(each).predict(tiles, each))[0] for each in (AVX2, AVX512))
+    assert narrow < -0.3 and wide > narrow + 0.3
+
+
 def test_a_layout_rewrite_is_flagged_and_ignored():
     space = Space(kernels.load("dense:32x64x48"), tvm.target.Target(AVX2))
     schedule = next(
