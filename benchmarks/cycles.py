@@ -56,7 +56,7 @@ def main() -> None:
                 cycles, rows[stores.candidate.astype(int)], stores.estimated_cycles * (stores.untimed == 0)
             )
         error = np.log(cycles) - measured
-        error -= _CENTRING * (np.bincount(groups, weight * error) / np.bincount(groups, weight))[groups]
+        error -= _CENTRING * (error - objective.centred(error, weight, groups))
         softened = _LINEAR_BEYOND * np.sqrt(2 * (np.hypot(1, error / _LINEAR_BEYOND) - 1)) * np.sign(error)
         return np.append(np.sqrt(weight) * softened, _PULL * (logs - start))
 

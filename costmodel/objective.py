@@ -42,6 +42,11 @@ def row_facts(
     }
 
 
+def centred(values: np.ndarray, weight: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each value less the weighted mean of its group. Groups are numbered from 0."""
+    return values - (np.bincount(groups, weight * values) / np.bincount(groups, weight).clip(1e-12))[groups]
+
+
 def gradients(scores: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
     """Squared error after each group's mean error is taken off.
 
@@ -49,16 +54,9 @@ def gradients(scores: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
     """
     weight, groups = data.get_weight(), data.get_float_info("label_lower_bound").astype(np.intp)
     valid = data.get_float_info("label_upper_bound") > 0
-
-    def centred(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        return (
-            values
-            - (np.bincount(groups, counted * values) / np.bincount(groups, counted).clip(1e-12))[groups]
-        )
-
-    error = centred(scores.ravel() - data.get_label(), weight * valid)
+    error = centred(scores.ravel() - data.get_label(), weight * valid, groups)
     error = np.where(valid, error, error.clip(0, _FAILURE_PULL))
-    return weight * centred(error, weight), weight
+    return weight * centred(error, weight, groups), weight
 
 
 def settings(groups: np.ndarray) -> tuple[dict[str, Any], int]:

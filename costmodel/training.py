@@ -51,12 +51,9 @@ def correct(
     groups = np.unique(examples.groups, return_inverse=True)[1]
 
     timed = weight * ~np.isnan(examples.seconds)  # A failure's label is no speed to fit a scale to.
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        return values - (np.bincount(groups, timed * values) / np.bincount(groups, timed))[groups]
-
-    label = centred(label)
-    old = centred(np.concatenate([score(stages, block) for _, block in examples.blocks()]))
+    label = objective.centred(label, timed, groups)
+    old = np.concatenate([score(stages, block) for _, block in examples.blocks()])
+    old = objective.centred(old, timed, groups)
     spread, agreement = timed * old @ old, timed * old @ label
     noise = np.mean(timed * (label - old * agreement / (spread + 1e-9)) ** 2)
     # Until a few results say otherwise, the noise is taken to be large.

@@ -189,6 +189,15 @@ def priced(table: Table, prices: Mapping[str, float]) -> Column:
     return sum((price * getattr(table, name) for name, price in prices.items()), np.zeros(table.count))
 
 
+def products_inside(steps: Grid, start: Column | float = 1.0) -> Grid:
+    """For each level, `start` times the steps of the levels inside it."""
+    grid = np.empty_like(steps)
+    grid[0] = start
+    for level in range(1, len(grid)):  # Faster than cumprod along so short an axis.
+        np.multiply(grid[level - 1], steps[level - 1], out=grid[level])
+    return grid
+
+
 def first(grid: Grid) -> Column:
     """The innermost level at which the grid is true, or one past the last."""
     levels_left = np.arange(len(grid), 0, -1, dtype=np.int8)[:, None]

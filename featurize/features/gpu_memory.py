@@ -83,7 +83,7 @@ def requests(a: Accesses) -> Column:
         / a.virtual_copies[s.write][a.store]
     )
     per_request = np.where(a.of(s.tensorized > 0), 16.0 * s.machine.warp, a.request_bytes)
-    return bodies * a.operands * a.element_bytes / per_request * ((a.reads > 0) + a.writes)
+    return bodies * a.operands * a.element_bytes / per_request * a.directions
 
 
 @Stores.feature("instructions", each={"global": Scope.GLOBAL, "shared": Scope.SHARED})

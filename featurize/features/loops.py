@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featurize.tables import Column, Grid, Loop, Stores, first
+from featurize.tables import Column, Grid, Loop, Stores, first, products_inside
 
 Stores.walked(
     "loops",
@@ -19,10 +19,7 @@ Stores.walked(
 @Stores.derived
 def inside(s: Stores) -> Grid:
     """The iterations of the loops inside each level."""
-    grid = np.ones_like(s.loop_extent)
-    for level in range(1, len(grid)):  # Faster than cumprod along so short an axis.
-        np.multiply(grid[level - 1], s.loop_extent[level - 1], out=grid[level])
-    return grid
+    return products_inside(s.loop_extent)
 
 
 @Stores.derived

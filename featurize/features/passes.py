@@ -6,7 +6,7 @@ else packs neighbouring statements into vectors. With the code smaller again, it
 
 import numpy as np
 
-from featurize.tables import Accesses, Column, Grid, Loop, Stores, first, ratio
+from featurize.tables import Accesses, Column, Grid, Loop, Stores, first, products_inside, ratio
 
 # Sizes of code as LLVM reckons them. The early limit is its own, and the rest are fitted to what it made.
 _EARLY_LIMIT, _LATE_LIMIT = 300, 240
@@ -42,11 +42,8 @@ def directions(a: Accesses) -> Column:
 @Accesses.derived
 def places(a: Accesses) -> Grid:
     """The statement's accesses, times the iterations of those loops inside each level that move them."""
-    steps, grid = np.where(a.level_moves, a.of(a.stores.loop_extent), 1.0), np.empty_like(a.level_elements)
-    grid[0] = np.maximum(a.level_elements[0] / a.of(a.stores.lanes), 1.0)
-    for level in range(1, len(grid)):
-        np.multiply(grid[level - 1], steps[level - 1], out=grid[level])
-    return grid
+    steps = np.where(a.level_moves, a.of(a.stores.loop_extent), 1.0)
+    return products_inside(steps, np.maximum(a.level_elements[0] / a.of(a.stores.lanes), 1.0))
 
 
 def distinct_operands(a: Accesses, simd: Column) -> Grid:
