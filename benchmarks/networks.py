@@ -47,7 +47,7 @@ def compare(path: Path, minutes: float, threads: int, folder: Path, predict: boo
     if predict:
         target = targets.resolve("native", threads)
         guess = predicting.predict_network(path, target, costmodel.Ranker.pretrained(target), {}, {})
-        row["predicted_over_measured"] = guess.whole.seconds / seconds
+        row["predicted_over_measured"] = guess.time.seconds / seconds
     return row | {"error": f"{result.relative_error:.0e}", "matches": result.matches}
 
 

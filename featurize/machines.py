@@ -10,6 +10,7 @@ from typing import Any
 from _tircost_base.gpus import Gpu, gpu_of
 from _tircost_base.targets import parse
 from featurize.cpus import Cpu, typical
+from featurize.dots import Dot, dots_of
 from featurize.errors import FeatureError
 
 _KIB = 1024
@@ -37,6 +38,11 @@ class Machine:
     explicit_vector_bytes: int = 32  # What one instruction takes of a loop that the schedule vectorizes.
     compiler_vector_bytes: int = 32  # The same where LLVM vectorizes by itself.
     half_arithmetic: bool = False  # Whether it computes in float16 without converting.
+    dots: tuple[Dot, ...] = ()
+
+    def dot_rate(self, total: str) -> float:
+        """That of its best instruction for sums of this type."""
+        return next((each.rate for each in self.dots if each.total == total), 1.0)
 
 
 def machine(target: Any = None) -> Machine:
@@ -88,6 +94,7 @@ def _machine(text: str | None, users_table: str | None) -> Machine:
     features = set(map(str, tvm.target.codegen.llvm_get_cpu_features(target)))
     explicit, compiler = _vector_widths(target, features, found.vector_bytes)
     half = bool(features & {"avx512fp16", "fullfp16", "zvfh"})
+    dots = dots_of(features, str(options.get("mcpu") or ""))
     return replace(
-        found, explicit_vector_bytes=explicit, compiler_vector_bytes=compiler, half_arithmetic=half
+        found, explicit_vector_bytes=explicit, compiler_vector_bytes=compiler, half_arithmetic=half, dots=dots
     )

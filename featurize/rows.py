@@ -21,7 +21,7 @@ _OPERATIONS = [
         for on in ("float", "int")
         for kind in ("addsub", "mul", "divmod", "cmp", "math", "other", "mad")
     ),
-    *("float_ops", "bool_ops", "selects", "casts"),
+    *("float_ops", "bool_ops", "selects", "casts", "dots"),
 ]
 # These say what the text says. The statement's own value is kept in a second column, or follows from one.
 _ALSO_PER_STATEMENT = ["exact", "executions", "lanes"]

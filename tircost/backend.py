@@ -46,6 +46,7 @@ class Backend(ABC):
 
     # What a network gets.
     supports_ranges: ClassVar[bool] = False
+    can_lower_precision: ClassVar[bool] = False  # Its passes have `precision.lower_precision`.
     has_cold_weights: ClassVar[bool] = False  # A kernel's weights leave the cache before its next call.
 
     @abstractmethod

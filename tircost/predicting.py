@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import tvm
 import costmodel
 import featurize
 from _tircost_base.errors import TircostError
+from _tircost_base.files import scratch_folder
 from costmodel.explanation.advice.advising import Advice, advise, edits_of
 from costmodel.explanation.breakdown import Breakdown
 from costmodel.seconds import estimating
@@ -19,10 +21,15 @@ from costmodel.seconds.network import in_network
 from tircost import frontends
 from tircost.compiler import pipeline
 from tircost.compiler.tvm_warnings import without_tvm_warnings
+from tircost.frontends.network import Network
+from tircost.graph.precision import check_precision
 from tircost.ir.tir import symbolic_sizes
 from tircost.kernels.loading import is_spec
-from tircost.tuning.task import Task, task_of
+from tircost.text import first_line
+from tircost.tuning.task import Task, at_precision, task_of
 from tircost.tuning.tuner import favourites
+
+QUANTIZED = ("int8", "int4")
 
 
 @dataclass
@@ -32,10 +39,14 @@ class KernelPrediction:
     variant: str | None = None
     advice: list[Advice] = field(default_factory=list)  # For the kernel as it is written.
 
+    @property
+    def time(self) -> Breakdown:
+        return self.scheduled or self.as_written
+
 
 @dataclass
 class NetworkPrediction:
-    whole: Breakdown
+    time: Breakdown
     kernels: pd.DataFrame  # task, calls, seconds, low, high (of one call), share, cause, variant, note
     unpriced: dict[str, int]  # The calls of each operator that is no kernel, and is left out.
 
@@ -54,6 +65,7 @@ def predict_kernel(
     ranker: costmodel.Ranker,
     bindings: Mapping[str, int],
     cold: bool,
+    precision: str | None = None,
     **options: Any,
 ) -> KernelPrediction:
     """`options` are those of `favourites`."""
@@ -61,7 +73,8 @@ def predict_kernel(
     def estimated(program: tvm.IRModule) -> Breakdown:
         return Breakdown.of(estimating.estimate(ranker._time_model, program, target, cold=cold))
 
-    task = task_of(workload, target, bindings)
+    check_precision(precision, target)
+    task = at_precision(task_of(workload, target, bindings), precision)
     if unbound := sorted(size.name for size in symbolic_sizes(task.mod["main"])):
         raise TircostError(
             f"the time depends on the size {unbound[0]}. Give it with --bind {unbound[0]}=SIZE."
@@ -92,6 +105,18 @@ def predict_tasks(
     return Breakdown.of(whole), table
 
 
+def _write_quantized(path: str | os.PathLike[str], network: Network, precision: str, copy: Path) -> None:
+    from tircost.frontends.onnx import quantizing
+
+    try:
+        if precision == "int8":
+            quantizing.write_int8(path, copy, [network.sample_inputs({}, 0)])
+        else:
+            quantizing.write_int4(path, copy)
+    except Exception as error:  # onnxruntime's quantizer fails with errors of many types.
+        raise TircostError(f"{path} cannot be quantized to {precision}: {first_line(error)}") from None
+
+
 @without_tvm_warnings()
 def predict_network(
     path: str | os.PathLike[str],
@@ -99,12 +124,19 @@ def predict_network(
     ranker: costmodel.Ranker,
     shapes: Mapping[str, Sequence[int]],
     bindings: Mapping[str, int],
+    precision: str | None = None,
     **options: Any,
 ) -> NetworkPrediction:
+    """With a `precision` among `QUANTIZED`, it is for a quantized copy of an ONNX model."""
     if frontends.is_ranged(shapes, bindings):
         raise TircostError("a time is predicted for one size. Give the size in use, in place of the range.")
     network = frontends.load(path, shapes, bindings)
-    mod = pipeline.fuse(network, target)
+    if precision in QUANTIZED:
+        with scratch_folder() as folder:
+            _write_quantized(path, network, precision, copy := folder / "quantized.onnx")
+            return predict_network(copy, target, ranker, shapes, bindings, **options)
+    check_precision(precision, target)
+    mod = pipeline.fuse(network, target, precision)
     tasks = pipeline.tasks_of(mod, target)
     chosen = favourites(tasks, target, ranker, **options)
     programs = [

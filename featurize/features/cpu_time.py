@@ -171,8 +171,21 @@ def is_dot_product(s: Stores) -> Column:
 
 
 @Stores.derived
+def dot_instructions(s: Stores) -> Column:
+    """Each as so many multiply-adds as take as long."""
+    rate = np.where(s.float_other > 0, s.machine.dot_rate("float32"), s.machine.dot_rate("int32"))
+    return np.where(s.is_dot_product, 1.0, s.dots / s.lanes) / rate
+
+
+@Stores.derived
+def conversions(s: Stores) -> Column:
+    """The casts for each result. Beside a dot product they only reinterpret its operands."""
+    return s.casts / s.lanes * (s.dot_instructions == 0)
+
+
+@Stores.derived
 def fused_instructions(s: Stores) -> Column:
-    return np.minimum(s.float_mad / s.lanes, s.kept_instructions) + s.is_dot_product
+    return np.minimum(s.float_mad / s.lanes, s.kept_instructions) + s.dot_instructions
 
 
 @Stores.derived
@@ -186,10 +199,8 @@ Stores.formulas.update(
     port_rate=lambda s: _rate(s, s.machine.cpu.loads),
     slots_per_instruction=lambda s: 1 / (s.simd_width * s.pipe_rate),
     multiply_add_slots=lambda s: s.fused_instructions * s.slots_per_instruction,
-    cast_slots=lambda s: s.casts / s.lanes * (s.float_ops > 0) * s.slots_per_instruction,
-    widening_slots=lambda s: (
-        s.casts / s.lanes * (s.float_ops == 0) * ~s.is_dot_product * s.slots_per_instruction
-    ),
+    cast_slots=lambda s: s.conversions * (s.float_ops > 0) * s.slots_per_instruction,
+    widening_slots=lambda s: s.conversions * (s.float_ops == 0) * s.slots_per_instruction,
     other_slots=lambda s: (
         np.maximum(s.kept_instructions - s.fused_instructions - 2 * s.casts / s.lanes, 0)
         * s.slots_per_instruction

@@ -59,6 +59,10 @@ Stores.walked(
     bool_ops=("operations", "And, or and not in one execution."),
     selects=("operations", "Select and if_then_else in one execution."),
     casts=("operations", "Casts in one execution."),
+    dots=(
+        "operations",
+        "Dot-product instructions, such as VNNI's, in one execution, times their 32-bit lanes.",
+    ),
     **{
         f"index_{kind}": ("operations", f"The {_KINDS[kind]} in the store's simplified indices.")
         for kind in ("addsub", "mul", "divmod")

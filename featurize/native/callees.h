@@ -14,7 +14,7 @@ enum class Callee {
   kInstruction,  // Mathematics that a processor does in an instruction or a few.
   kLibrary,      // Mathematics that goes to a library.
   kMultiplyAdd,
-  kDot,       // One of the integer instructions of which TVM's dot products are made.
+  kDot,       // One of the instructions of which dot products are made.
   kPlumbing,  // It moves a value or a pointer, or waits: there is no work behind it.
   kOpaque,
 };
@@ -127,7 +127,7 @@ inline Callee classify(const Layout& ir, Node call, bool is_legalized) {
   Nodes args = ir.call_args(call);
   Node first = args.size() ? args[0] : nullptr;
   if (name.starts_with("call_llvm_")) return llvm_intrinsic(routine(ir, call));
-  if (name == "dp4a" || ir.string(first) == "__dp4a") return Callee::kDot;
+  if (name == "dp4a" || has_any(ir.string(first), {"__dp4a", "_dpbf16ps_", "_bfdot_"})) return Callee::kDot;
   if (name == "call_pure_extern" || name == "call_extern") {
     std::optional<Callee> found = c_mathematics(ir.string(first));
     return !found ? Callee::kOpaque : is_legalized ? *found : Callee::kPlumbing;

@@ -427,6 +427,7 @@ class Expressions {
     } else if (name != "prim.likely" && name != "tirx.buffer_data") {
       work.add(type + (kind == Callee::kInstruction || kind == Callee::kLibrary ? kMath : kOtherCall), width);
     }
+    if (kind == Callee::kDot) work.add(kDotProduct, width * ir.dtype(call).bits / 32.0);
     store.calls_out |= kind == Callee::kDot || (kind == Callee::kOpaque && name.starts_with("tirx.call_"));
     store.is_dot |= kind == Callee::kDot;
     store.opaque |= kind == Callee::kOpaque;

@@ -114,7 +114,7 @@ struct Access {
 // The kinds of arithmetic, first on floats and then, from `kOnIntegers`, on integers. Then the rest.
 enum Operation {
   kAddSub, kMultiply, kDivMod, kCompare, kMath, kOtherCall, kMultiplyAdd,
-  kOnIntegers, kBoolean = 2 * kOnIntegers, kSelection, kConversion, kOperations,
+  kOnIntegers, kBoolean = 2 * kOnIntegers, kSelection, kConversion, kDotProduct, kOperations,
 };
 
 struct Work {

@@ -143,6 +143,7 @@ class Tabulator {
         {"bool_ops", floats[kBoolean]},
         {"selects", floats[kSelection]},
         {"casts", floats[kConversion]},
+        {"dots", floats[kDotProduct]},
         {"index_addsub", indexing.total[kOnIntegers + kAddSub]},
         {"index_mul", indexing.total[kOnIntegers + kMultiply]},
         {"index_divmod", indexing.total[kOnIntegers + kDivMod]},

@@ -16,6 +16,7 @@ from tircost.measure.building import compile_kernel
 from tircost.measure.reference_runs import compare
 from tircost.space.space import Space
 from tircost.space.variants import forms
+from tircost.tuning.task import at_precision, task_of
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 NEON = {
@@ -48,7 +49,7 @@ def outputs_on_arm(module, inputs, driver):
         ",".join(map(str, ["iuf".index(each.dtype.kind), 8 * each.itemsize, *each.shape])) for each in arrays
     ]
     given = b"".join(each.tobytes() for each in arrays)
-    after = subprocess.check_output([QEMU, "-cpu", "cortex-a72", program, *words], input=given)
+    after = subprocess.check_output([QEMU, "-cpu", "max", program, *words], input=given)
     starts = accumulate((each.nbytes for each in arrays), initial=0)
     found = [
         np.ndarray(each.shape, each.dtype, after, start) for each, start in zip(arrays, starts, strict=False)
@@ -68,14 +69,30 @@ def outputs_on_arm(module, inputs, driver):
     ],
 )
 def test_neon_code_is_right(spec, driver):
-    target = targets.resolve(NEON)
-    subject, vectors = MeasureContext(kernels.load(spec), target), False
+    assert re.search(r"\bv\d+\.4s", checked_assembly(kernels.load(spec), targets.resolve(NEON), driver))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "spec", "instruction"),
+    [
+        ("neoverse-n1", "matmul:13x40x36,dtype=int8", "\tsdot"),
+        ("neoverse-v1", "conv2d:1x7x7x9x24,dtype=int8,then=bias,weights=constant", "\tsdot"),
+        ("neoverse-v1", "dense:13x40x37,then=bias", "bfdot"),
+    ],
+)
+def test_dot_products_are_right(cpu, spec, instruction, driver):
+    kernel = at_precision(task_of(spec, None, {}), "bfloat16").mod
+    assert instruction in checked_assembly(kernel, targets.resolve(NEON | {"mcpu": cpu}), driver)
+
+
+def checked_assembly(kernel, target, driver):
+    subject, assembly = MeasureContext(kernel, target), ""
     every = forms(subject.mod, target)
     for form in every[1:] or every:
         space = Space(form.mod, target)
         for candidate in (space.first()[0], *islice(space.random(Random(0)), 1)):
             module = compile_kernel(candidate.mod, target, checked=False)
-            vectors |= bool(re.search(r"\bv\d+\.4s", module.inspect_source("asm")))
+            assembly += module.inspect_source("asm")
             outputs = [outputs_on_arm(module, each, driver) for each in subject.input_sets]
             assert compare(outputs, subject, lambda: False) is None, (form.variant, candidate.point)
-    assert vectors
+    return assembly

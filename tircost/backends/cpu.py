@@ -16,6 +16,7 @@ class CpuBackend(Backend):
     has_fast_math = False
     most_flops_on_host = float("inf")  # Another CPU's schedule runs here at nearly its own speed.
     supports_ranges = True
+    can_lower_precision = True
     has_cold_weights = True
 
     def rules(self) -> Sequence[Any]:
@@ -27,9 +28,9 @@ class CpuBackend(Backend):
 
     def variants(self) -> Sequence[Any]:
         from tircost.space.variants import (
+            dot_products,
             float32_arithmetic,
             int32_indices,
-            integer_dot,
             nibble_dot,
             separate_sums,
             vector_math,
@@ -39,7 +40,7 @@ class CpuBackend(Backend):
 
         return [
             winograd.Winograd(),
-            integer_dot.IntegerDot(),
+            dot_products.DotProducts(),
             nibble_dot.NibbleDot(),
             int32_indices.Int32Indices(),
             separate_sums.SeparateSums(),
@@ -59,6 +60,7 @@ class CpuBackend(Backend):
             matmul_operands,
             memory,
             memory_sharing,
+            precision,
             row_fusion,
             runtime_checks,
             scatters,
@@ -87,6 +89,7 @@ class CpuBackend(Backend):
             row_fusion.fuse_rows,
             attention_fusion.fuse_attention,
             tvm_passes.make_reshapes_views,
+            precision.lower_precision,
             weight_packing.mark_weights,
             upper_bounds.mark_upper_bounds,
             Stage.TUNE,
@@ -100,12 +103,14 @@ class CpuBackend(Backend):
             memory_sharing.allow_any_alignment,
             memory_sharing.trust_own_arguments,
             ieee.keep_ieee_on_cpu,
+            precision.keep_roundings,
         ]
 
     def prepare_build(self, kernel: Any) -> Any:
+        from tircost.ir.bfloat16 import with_roundings
         from tircost.ir.libm import with_libm_calls
 
-        return with_libm_calls(kernel)
+        return with_roundings(with_libm_calls(kernel))
 
     def host_of(self, target: Any) -> Any:
         return target

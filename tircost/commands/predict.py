@@ -19,6 +19,11 @@ from tircost.commands._output import json_option, note, print_json, print_table,
 @shapes_option
 @bindings_option
 @click.option("--cold", is_flag=True, help="A kernel's weights come from main memory.")
+@click.option(
+    "--precision",
+    type=click.Choice(["bfloat16", "int8", "int4"]),
+    help="Say what this would gain: bfloat16 as in `tune`, or a quantized copy of an ONNX model.",
+)
 @click.option("--exact-math", is_flag=True, help="Use no approximation and no other algorithm.")
 @click.option(
     "--model", type=click.Path(path_type=Path), help="A cost model, in place of the pretrained one."
@@ -32,6 +37,7 @@ def command(
     shapes: dict[str, Any],
     bindings: dict[str, int],
     cold: bool,
+    precision: str | None,
     model: Path | None,
     as_json: bool,
     **options: Any,
@@ -54,31 +60,52 @@ def command(
         raise click.UsageError(
             "--cold is for a kernel. A network's weights are as cold as their size makes them."
         )
+    if precision in predicting.QUANTIZED and not is_network:
+        raise click.UsageError(f"--precision {precision} is for an ONNX model. A built-in takes dtype=int8.")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         target = targets.resolve(target, cores)
         ranker = costmodel.Ranker.load(model) if model else costmodel.Ranker.pretrained(target)
         facts = {"workload": workload, "target": str(target), "calibrated": bool(rates.of(target).device)}
-        if is_network:
-            network = predicting.predict_network(workload, target, ranker, shapes, bindings, **options)
-            _show_network(network, facts, as_json)
-        else:
-            kernel = predicting.predict_kernel(workload, target, ranker, bindings, cold, **options)
-            _show_kernel(kernel, facts, as_json)
+
+        def predict(precision: str | None) -> Any:
+            if is_network:
+                return predicting.predict_network(
+                    workload, target, ranker, shapes, bindings, precision, **options
+                )
+            return predicting.predict_kernel(workload, target, ranker, bindings, cold, precision, **options)
+
+        prediction = predict(precision)
+        if precision:
+            before = predict(None).time.seconds
+            facts |= {
+                "precision": precision,
+                "seconds_before": before,
+                "speedup": before / prediction.time.seconds,
+            }
+        (_show_network if is_network else _show_kernel)(prediction, facts, as_json)
     is_measured = facts["calibrated"] or (not model and local_model.find(target))
     if not is_measured and rates.kind_of(target) == rates.kind_of(targets.resolve("native")):
         note("This is for a typical CPU of its kind. `tircost calibrate` measures this one.")
 
 
-def _time_lines(time: Any) -> list[str]:
+def _time_lines(time: Any, facts: dict[str, Any]) -> list[str]:
+    from costmodel.explanation.formatting import format_amount
+
+    lines = [f"time        {time.interval}"]
+    if "precision" in facts:
+        before = format_amount(facts["seconds_before"], "seconds")
+        lines.append(
+            f"gain        {facts['speedup']:.2f} times as fast in {facts['precision']}: it is {before} without"
+        )
     causes = [f"{'' if at else 'by cause':12}{line}" for at, line in enumerate(time.lines)]
-    return [f"time        {time.interval}", *([f"note        {time.note}"] if time.note else []), *causes]
+    return [*lines, *([f"note        {time.note}"] if time.note else []), *causes]
 
 
 def _show_kernel(kernel: Any, facts: dict[str, Any], as_json: bool) -> None:
     from costmodel.explanation.result import advice_lines
 
-    time = kernel.scheduled or kernel.as_written
+    time = kernel.time
     if as_json:
         schedule = {"schedule": "the model's" if kernel.scheduled else "its own", "variant": kernel.variant}
         written = {
@@ -87,7 +114,7 @@ def _show_kernel(kernel: Any, facts: dict[str, Any], as_json: bool) -> None:
         }
         print_json(facts | asdict(time) | schedule | written)
         return
-    lines = [f"kernel      {facts['workload']}", *_time_lines(time)]
+    lines = [f"kernel      {facts['workload']}", *_time_lines(time, facts)]
     if kernel.scheduled:
         variant = f", as the variant {kernel.variant}" if kernel.variant else ""
         lines += [f"schedule    the model's choice{variant}", f"as written  {kernel.as_written.interval}"]
@@ -100,15 +127,15 @@ def _show_network(network: Any, facts: dict[str, Any], as_json: bool) -> None:
     from costmodel.explanation.formatting import format_amount
 
     if as_json:
-        print_json(facts | asdict(network.whole) | {"kernels": network.kernels, "unpriced": network.unpriced})
+        print_json(facts | asdict(network.time) | {"kernels": network.kernels, "unpriced": network.unpriced})
         return
     table = network.kernels.assign(share=network.kernels["share"].map("{:.1%}".format))
     for name in ("seconds", "low", "high"):
         table[name] = table[name].map(lambda seconds: format_amount(seconds, "seconds"))
-    table["note"] = table["note"].str.removesuffix(network.whole.note).str.removesuffix("; ")
+    table["note"] = table["note"].str.removesuffix(network.time.note).str.removesuffix("; ")
     empty = [name for name in ("variant", "note") if not table[name].fillna("").any()]
     print_table(table.drop(columns=empty).rename(columns={"seconds": "each call"}))
     unpriced = [
         f"left out    {name}, called {calls} x: it is no kernel" for name, calls in network.unpriced.items()
     ]
-    click.echo("\n".join(map(printable, ["", *_time_lines(network.whole), *unpriced])))
+    click.echo("\n".join(map(printable, ["", *_time_lines(network.time, facts), *unpriced])))

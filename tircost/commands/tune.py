@@ -26,6 +26,7 @@ _FIELDS = (
     "reason",
     "rule",
     "variant",
+    "relative_error",
 )
 
 
@@ -46,6 +47,11 @@ _FIELDS = (
     "--model", type=click.Path(path_type=Path), help="A cost model, in place of the pretrained one."
 )
 @bindings_option
+@click.option(
+    "--precision",
+    type=click.Choice(["bfloat16"]),
+    help="Round the float32 operands of contractions to this type. Their sums stay float32.",
+)
 @click.option(
     "--reuse/--no-reuse",
     default=None,
@@ -118,6 +124,11 @@ def _kernel(workload: str, as_json: bool, options: dict[str, Any]) -> str:
         *([f"rule      {result.rule}"] if result.rule else []),
         *([f"variant   {variant}"] if (variant := variant_in_brief(result.variant)) else []),
         f"output    {result.check}",
+        *(
+            [f"error     {result.relative_error:.2g} of the largest value in float32"]
+            if options["precision"]
+            else []
+        ),
         *([f"note      {result.reason}"] if result.reason else []),
         f"schedule  {path}",
     ]

@@ -23,8 +23,8 @@ def give_back_memory() -> None:
 
 
 class FusedNetwork:
-    def __init__(self, network: Network, target: tvm.target.Target) -> None:
-        self._network, self._target = network, target
+    def __init__(self, network: Network, target: tvm.target.Target, precision: str | None = None) -> None:
+        self._network, self._target, self._precision = network, target, precision
         self._mod: tvm.IRModule | None = None
         every_task = pipeline.tasks_of(self.mod, target)
         self.tasks = [each for each in every_task if not symbolic_sizes(each.mod["main"])]
@@ -38,7 +38,7 @@ class FusedNetwork:
     @property
     def mod(self) -> tvm.IRModule:
         if self._mod is None:
-            self._mod = pipeline.fuse(self._network, self._target)
+            self._mod = pipeline.fuse(self._network, self._target, self._precision)
         return self._mod
 
     def release_weights(self) -> None:

@@ -25,7 +25,7 @@ from tircost.tuning.journal import Journal, has_records
 from tircost.tuning.task import Task
 
 FROM_THE_CACHE = "The library is from the cache. Its checks and timings are those of an earlier run."
-_IN_THE_KEY = ("trials", "seed", "time_limit", "patience", "linker")
+_IN_THE_KEY = ("trials", "seed", "time_limit", "patience", "linker", "precision")
 _WITHOUT_EFFECT = ("reuse", "work_dir", "started", "show", "settings")
 _UNUSUAL = ("model", "effort", "measurer", "rpc", "key")
 _FIGURES = ("seconds_before", "seconds_after", "onnxruntime_seconds", "max_error", "relative_error")

@@ -10,7 +10,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-import tircost.graph.ieee  # noqa: F401  A worker needs its operators to read a kernel.
+import tircost.graph.ieee
+import tircost.ir.bfloat16  # noqa: F401  A worker needs the operators of both to read a kernel.
 from _tircost_base.code_cache import CodeCache
 from _tircost_base.progress import progress
 from _tircost_base.workers import Worker, WorkerLost, map_unordered, usable_cores

@@ -17,6 +17,7 @@ from tircost.backend import Pass, Stage, backend_for
 from tircost.frontends.network import Network
 from tircost.graph.dynamic_shapes.ranges import with_ranges
 from tircost.graph.dynamic_shapes.upper_bounds import kernels_at_upper_bounds
+from tircost.graph.precision import with_precision
 from tircost.graph.runtime_checks import is_check
 from tircost.ir.expressions import operator_name
 from tircost.ir.walk import nodes
@@ -39,19 +40,19 @@ def run_passes(
     return mod
 
 
-def _fuse(network: Network, target: tvm.target.Target) -> tvm.IRModule:
+def _fuse(network: Network, target: tvm.target.Target, precision: str | None) -> tvm.IRModule:
     # The importer prints whole expressions when it fails, and warns of each name that it changes.
     with target, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        return run_passes(with_ranges(network.to_relax(), network.ranges), target)
+        return run_passes(with_precision(with_ranges(network.to_relax(), network.ranges), precision), target)
 
 
-def fuse(network: Network, target: tvm.target.Target) -> tvm.IRModule:
+def fuse(network: Network, target: tvm.target.Target, precision: str | None = None) -> tvm.IRModule:
     """The network as calls of fused kernels, ready to be tuned."""
     try:
-        return _fuse(network, target)
+        return _fuse(network, target, precision)
     except Exception as error:  # TVM's importer fails with errors of many types.
         with contextlib.suppress(Exception):  # Most often it is a shape that is computed in the graph.
-            return _fuse(network.simplified(), target)
+            return _fuse(network.simplified(), target, precision)
         if isinstance(error, TircostError):
             raise
         raise TircostError(f"TVM cannot import the model: {first_line(error)}") from None

@@ -33,6 +33,7 @@ from tircost.compiler.model_result import ModelResult, task_table
 from tircost.compiler.tvm_warnings import without_tvm_warnings
 from tircost.frontends.network import Arrays, Network
 from tircost.graph.memory import require_memory
+from tircost.graph.precision import check_precision
 from tircost.tuning.tuner import Task
 
 
@@ -95,6 +96,13 @@ def _choose_samples(harness: Harness, mod: Any, given: Arrays, seed: int, runs_h
                 f"could be checked. Give inputs that it takes (--sample-inputs). It says: {error}"
             ) from None
         harness.note(f"{network.reference} was not run: {error}")
+
+
+def _note_precision(harness: Harness, precision: str | None) -> None:
+    if precision == harness.rounding.narrowest:
+        harness.note(f"Contractions round their operands to {precision}, which the error includes.")
+    elif precision:
+        harness.note(f"The model has no float32 contraction, so the precision {precision} changes nothing.")
 
 
 def _time_reference(harness: Harness) -> float:
@@ -181,6 +189,7 @@ def tune_model(
     cores: int | None = None,
     time_limit: float | None = None,
     seed: int = 0,
+    precision: str | None = None,
     started: float | None = None,
     **options: Any,
 ) -> ModelResult:
@@ -191,18 +200,22 @@ def tune_model(
 
     Open input sizes come from `shapes` (by input), `bindings` (by the size's name) or `inputs`, the arrays on
     which the library is timed and compared with the reference; those not given are random. A size may be
-    a range, as `range(1, 513)` or `"1..512"`, and one library then serves all of it. The other options are those of
-    `tircost.tune`. A library whose outputs differ does not take the name of `output`.
+    a range, as `range(1, 513)` or `"1..512"`, and one library then serves all of it. With the `precision` "bfloat16",
+    contractions round their float32 operands to that type. The other options are those of `tircost.tune`. A library
+    whose outputs differ does not take the name of `output`.
     """
     started = time.monotonic() if started is None else started
     target, show = targets.resolve(target, cores), options.get("show", True)
+    check_precision(precision, target)
     if options.get("trials") != 0 and not (options.get("rpc") or options.get("measurer")):
         targets.require_gpu(target, os.fspath(path) if isinstance(path, str | os.PathLike) else "MODEL.onnx")
     destination, shapes, bindings = _destination(output, work_dir), shapes or {}, bindings or {}
     given = {name: np.asarray(value) for name, value in (inputs or {}).items()}
     options = dict(reuse=True, work_dir=work_dir, time_limit=time_limit, seed=seed, started=started) | options
     cache_folder.limit_bytes()  # A limit that is no number is refused before the long work.
-    cached = LibraryCache(path, target, frontends.parsed(shapes, bindings), given, options)
+    cached = LibraryCache(
+        path, target, frontends.parsed(shapes, bindings), given, options | {"precision": precision}
+    )
     if found := cached.take(destination):
         return found
 
@@ -215,12 +228,13 @@ def tune_model(
             network = _load(path, shapes, bindings, given).for_worker(folder)
             _require_support_for_ranges(network, target)
             building.check_linker(target, options.get("linker"))
-            fused = FusedNetwork(network, target)
+            fused = FusedNetwork(network, target, precision)
             require_memory(fused.mod)
         with ReferenceRunner(network) as reference:
             harness = Harness(network, target, reference, folder)
             with stage(f"running {network.reference}", show), reference:
                 _choose_samples(harness, fused.mod, given, seed, runs_here)
+                _note_precision(harness, precision)
                 reference_seconds = _time_reference(harness) if is_timed else math.nan
             builder = LibraryBuilder(fused, target, harness, options)
             with narrated(started):  # A user's mistake has been refused by now, in its one line.

@@ -17,6 +17,7 @@ import tvm
 from tircost import targets
 from tircost.compiler import building, pipeline
 from tircost.compiler.tvm_warnings import without_tvm_warnings
+from tircost.graph.precision import check_precision, with_precision
 from tircost.ir.tir import symbolic_sizes
 from tircost.tuning.tuner import tune_tasks
 
@@ -37,6 +38,8 @@ class TunePass:
         **options: Any,
     ) -> None:
         self.target = targets.resolve(target, options.pop("cores", None))
+        self._precision = options.pop("precision", None)
+        check_precision(self._precision, self.target)
         self._work_dir, self._trials = work_dir, trials
         self._options: dict[str, Any] = {"reuse": True} | options
         self.results: list[Any] = []
@@ -44,7 +47,7 @@ class TunePass:
     def transform_module(self, mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
         # The pipeline's own context would change, or watch, the lowering of every candidate.
         with without_tvm_warnings(), tvm.transform.PassContext(), scratch_folder() as scratch:
-            mod = pipeline.run_passes(mod, self.target)
+            mod = pipeline.run_passes(with_precision(mod, self._precision), self.target)
             tasks = [
                 each for each in pipeline.tasks_of(mod, self.target) if not is_scheduled(each.mod["main"])
             ]

@@ -21,9 +21,9 @@ _TIMING_SECONDS = 0.3
 _MOST_RUNS = 200
 
 
-def nudge_for(dtype: Any) -> float:
-    """The share by which one operator's rounding may move a value: a few of its last digits."""
-    return tolerance(dtype, 1) / 4
+def nudge_for(dtype: Any, is_rounded: bool) -> float:
+    """The share by which one operator's rounding may move a value: a few of its last digits, or of a bfloat16's."""
+    return tolerance("bfloat16" if is_rounded else dtype, 1) / 4
 
 
 class Network(ABC):
@@ -71,13 +71,17 @@ class Network(ABC):
         """The same network with another reference, to try if this one accepts no inputs."""
         return None
 
-    def variations(self, inputs: Arrays) -> Iterator[Arrays]:
-        """Other outputs that the reference gives with as much right. There may be no end to them."""
+    def variations(self, inputs: Arrays, is_rounded: bool = False) -> Iterator[Arrays]:
+        """Other outputs that the reference gives with as much right. There may be no end to them.
+
+        `is_rounded` says that the library rounds to bfloat16.
+        """
         floats = {name: each for name, each in inputs.items() if "float" in str(each.dtype)}
         rng = np.random.default_rng(0)
         while floats:
             shares = {
-                name: nudge_for(each.dtype) * rng.uniform(-1, 1, each.shape) for name, each in floats.items()
+                name: nudge_for(each.dtype, is_rounded) * rng.uniform(-1, 1, each.shape)
+                for name, each in floats.items()
             }
             for sign in (1, -1):  # A tie that one does not break, the other does.
                 nudged = {name: each * (1 + sign * shares[name]) for name, each in floats.items()}

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax, tirx
 
 from tircost.graph.ieee import is_strict, strict_kernel
+from tircost.ir.bfloat16 import with_roundings
 from tircost.ir.dataflow import (
     bound_value,
     is_constant_tensor,
@@ -28,7 +29,7 @@ _HOST = {"kind": "llvm", "opt-level": 1}  # A kernel runs once or a few times, s
 def _compiled(func: tirx.PrimFunc, strict: bool) -> Any:
     """None for a kernel that a CPU cannot run."""
     with suppress(Exception), tvm.target.Target(_HOST) as host:  # TVM has errors of many types.
-        func = func.with_attr("global_symbol", "main")
+        func = with_roundings(func).with_attr("global_symbol", "main")
         return tirx.build(strict_kernel(func, on_cpu=True) if strict else func, host)["main"]
     return None
 

@@ -24,6 +24,7 @@ from tircost.ir.expressions import (
     operator_name,
 )
 from tircost.ir.libm import as_libm_call
+from tircost.ir.opaque import opaque_operation
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.ir.walk import contains, nodes
 
@@ -56,33 +57,6 @@ def _is_literal(value: Any) -> bool:
     )
 
 
-def _of_one_type(operands: Any) -> list[Any]:
-    """TVM narrows a loop's variable to 32 bits, and casts it back only in operations that it knows."""
-    widest = max((str(each.ty.dtype) for each in operands), key=lambda name: tvm.DataType(name).bits)
-    return [each.astype(widest) for each in operands]
-
-
-def _intrinsic(name: str, lowered: Callable[..., Any], is_test: bool = False) -> Callable[..., Any]:
-    """An operation that the simplifier does not know. It becomes `lowered` in TVM's last pass.
-
-    A `Let` would hide an operand too, but TVM's time doubles with each one that is in another's value.
-    """
-    full_name = f"tirx.tircost_{name}"
-    tvm.ir.register_op_attr(
-        full_name, "TCallEffectKind", tvm.ir.Op.get("tirx.exp").get_attr("TCallEffectKind")
-    )
-    tvm.ir.register_op_attr(full_name, "TVectorizable", True)
-    tvm.ir.register_op_attr(
-        full_name, "default.FLowerIntrinsic", lambda call: lowered(*_of_one_type(call.args))
-    )
-
-    def call(*operands: Any) -> Any:
-        element, by, lanes = str(operands[0].ty.dtype).partition("x")
-        return tvm.ir.Call(full_name, operands, ret_ty=("bool" if is_test else element) + by + lanes)
-
-    return call
-
-
 def _node_count(value: Any) -> int:
     return 0 if _is_literal(value) else len(nodes(value, tvm.ir.Expr))
 
@@ -104,15 +78,15 @@ def _lowered_on_gpu(beats: Any) -> Callable[[Any, Any], Any]:
 
 
 _EXACT = {
-    **{kind: _intrinsic(kind.__name__, kind, is_test=True) for kind in COMPARISONS},
-    **{kind: _intrinsic(kind.__name__, kind) for kind in (*DIVISIONS, tirx.Sub, tirx.Max, tirx.Min)},
+    **{kind: opaque_operation(kind.__name__, kind, is_test=True) for kind in COMPARISONS},
+    **{kind: opaque_operation(kind.__name__, kind) for kind in (*DIVISIONS, tirx.Sub, tirx.Max, tirx.Min)},
 }
 _CPU_EXTREMES = {
-    kind: _intrinsic(f"cpu_{kind.__name__}", _lowered_on_cpu(kind)) for kind in (tirx.Max, tirx.Min)
+    kind: opaque_operation(f"cpu_{kind.__name__}", _lowered_on_cpu(kind)) for kind in (tirx.Max, tirx.Min)
 }
 _GPU_EXTREMES = {
-    tirx.Max: _intrinsic("gpu_Max", _lowered_on_gpu(tirx.GT)),
-    tirx.Min: _intrinsic("gpu_Min", _lowered_on_gpu(tirx.LT)),
+    tirx.Max: opaque_operation("gpu_Max", _lowered_on_gpu(tirx.GT)),
+    tirx.Min: opaque_operation("gpu_Min", _lowered_on_gpu(tirx.LT)),
 }
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import tvm
 from tvm import relax, te, tirx
-from tvm.target.codegen import target_has_features
 
 from tircost.ir.attributes import CONTRACTION, MAY_QUANTIZE, NIBBLE_DOT, OP_PATTERN
 from tircost.ir.dataflow import is_kernel_call, kernel_called, kernel_inputs
 from tircost.ir.rewrite import rewrite_calls
+from tircost.space.variants.dot_instructions import dot_for_small_quads
 
 _CHUNK = 32
 _STEPS_A_WORD = 8
@@ -99,7 +99,7 @@ def _matmul(
 
 def quantize_activations(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """The marked kernel takes activations, words, scales and maybe zero points, as `PackedRows.products` has them."""
-    if not target_has_features("avx2", target):
+    if dot_for_small_quads(target) is None:
         return mod
 
     def rewrite(builder: relax.BlockBuilder, call: Any) -> Any:

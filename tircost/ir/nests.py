@@ -49,7 +49,7 @@ def block_nest(
     extents: Sequence[int],
     store: Store,
     summed: int = 0,
-    annotations: Mapping[str, int] | None = None,
+    annotations: Mapping[str, Any] | None = None,
 ) -> tirx.Stmt:
     """Loops around a block of one store.
 

@@ -4,17 +4,23 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from _tircost_base.workers import WorkerLost
 from tircost.measure.failure import Failure, FailureKind
 from tircost.measure.host_lowering import threads_cooperate
 from tircost.measure.host_runs import PlainKernel, reference_outputs
 from tircost.measure.measurer import QUICK_FLOPS, WHOLE_FLOPS, MeasureContext, Measurement, Settings
 from tircost.measure.worker_calls import GRACE_SECONDS, await_result
-from tircost.verify.reference import Output, Reference, Request, Rounding, Run, rounding_of
+from tircost.verify import samples
+from tircost.verify.compare import magnitude
+from tircost.verify.network_compare import distances
+from tircost.verify.reference import Output, Reference, Request, Rounding, Run, as_sample, rounding_of
 from tircost.verify.verdict import Unchecked, Unrunnable
 
 _EXTREMES_WHOLE_FLOPS = 5e9  # A larger kernel's outputs for the extreme inputs are sampled.
 _SAMPLE_STORES = 1e8  # What a sample may cost.
+_ERROR_PLACES = 4096
 _LONGEST_SECONDS = 1800.0
 
 
@@ -74,6 +80,26 @@ def compare(outputs: Any, context: MeasureContext, stop: Callable[[], bool]) -> 
         if isinstance(outputs, Failure):
             raise Unrunnable(outputs.detail)
         return reference.difference(outputs, _running(context, reference.rounding, stop))
+
+
+def relative_error(exact: MeasureContext, other: MeasureContext) -> float:
+    """How far one unscheduled kernel's outputs are from another's, as a share of their largest magnitude.
+
+    It is taken on the ordinary inputs, and for a large kernel on a sample of the elements.
+    """
+    inputs = exact.input_sets[0]
+    places = [samples.scattered(each["shape"], 0)[:_ERROR_PLACES] for each in inputs.plan if each["written"]]
+
+    def values(context: MeasureContext) -> list[np.ndarray]:
+        with context.reference_worker:
+            (outputs,) = _running(context, rounding_of(context.mod), lambda: False)([Request(inputs, places)])
+        return [as_sample(each)[1] for each in outputs]
+
+    pairs = zip(values(other), values(exact), strict=True)
+    return max(
+        float(distances(found, wanted).max(initial=0)) / (magnitude(wanted, 1) or 1)
+        for found, wanted in pairs
+    )
 
 
 def checks_below(context: MeasureContext, settings: Settings) -> float:

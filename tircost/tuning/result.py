@@ -34,6 +34,8 @@ class TuneResult:
     check: str = "not checked"  # How its output was compared, or why it was not.
     rule: str | None = None  # Of the schedule. Not every log's records name one.
     variant: str | None = None  # That it is a schedule of, or None for the kernel as it was given.
+    # With a `precision`, the largest difference from the float32 kernel, as a share of the largest output.
+    relative_error: float = nan
     # For a range of sizes, the program that serves it. `schedule` and `seconds` are then those of the largest sizes.
     ranged_program: tvm.IRModule | None = field(default=None, repr=False)
 

@@ -4,13 +4,14 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import tvm
 
 from tircost import kernels
+from tircost.graph.precision import in_bfloat16
 from tircost.ir.tir import program_key
 from tircost.kernels import script
 from tircost.measure import MeasureContext
@@ -45,6 +46,10 @@ def task_of(workload: Any, target: tvm.target.Target, bindings: Mapping[str, int
     func = script.main_function(workload)
     name = str(func.attrs.get("global_symbol", "main"))
     return Task(name, as_module(script.bind(func, bindings or {})))
+
+
+def at_precision(task: Task, precision: str | None) -> Task:
+    return replace(task, mod=as_module(in_bfloat16(task.mod["main"]))) if precision else task
 
 
 class TaskTuner:

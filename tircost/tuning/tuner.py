@@ -22,7 +22,9 @@ from costmodel.seconds import rates
 from costmodel.seconds.cold_cache import weight_bytes
 from tircost import kernels, targets
 from tircost.backend import backend_for
-from tircost.measure import LocalMeasurer, Measurer, Settings, open_measurer
+from tircost.graph.precision import check_precision, in_bfloat16
+from tircost.measure import LocalMeasurer, MeasureContext, Measurer, Settings, open_measurer
+from tircost.measure.reference_runs import relative_error
 from tircost.search.strategy import Effort
 from tircost.tuning.display import display
 from tircost.tuning.form_tuner import SearchContext
@@ -30,7 +32,7 @@ from tircost.tuning.journal import Journal
 from tircost.tuning.ranges import RangedKernel, split_bindings
 from tircost.tuning.result import TuneResult
 from tircost.tuning.stop import Stop
-from tircost.tuning.task import Task, TaskTuner, task_of
+from tircost.tuning.task import Task, TaskTuner, at_precision, task_of
 from tircost.tuning.task_scheduler import TaskScheduler
 from tircost.tuning.winner import JointCheck, Winner, WinnerSelector
 from tircost.tuning.winner_cache import WinnerCache
@@ -50,6 +52,7 @@ def tune(
     seed: int = 0,
     cores: int | None = None,
     bindings: Mapping[str, int | str | range] | None = None,
+    precision: str | None = None,
     started: float | None = None,
     **options: Any,
 ) -> TuneResult:
@@ -58,14 +61,19 @@ def tune(
     `trials` is the total that `work_dir` is to hold, so the same call goes on where an earlier one stopped;
     with 0 the model chooses alone. `cores` is the number of threads that the kernel will use, and `bindings`
     gives symbolic sizes their values. A value may be a range, as `range(1, 301)` or `"1..300"`, and the result's
-    `build()` then serves all of it. The other options are those of `tune_tasks`. With no `work_dir`, the records
-    go to a new temporary folder, which the result names.
+    `build()` then serves all of it. With the `precision` "bfloat16", contractions round their float32 operands to
+    that type. The other options are those of `tune_tasks`. With no `work_dir`, the records go to a new temporary
+    folder, which the result names.
     """
     started = time.monotonic() if started is None else started
     target = targets.resolve(target, cores)
+    check_precision(precision, target)
     fixed, varying = split_bindings(bindings or {})
     ranged = RangedKernel.of(workload, target, fixed, varying) if varying else None
-    task = ranged.task if ranged else task_of(workload, target, fixed)
+    as_given = ranged.task if ranged else task_of(workload, target, fixed)
+    task = at_precision(as_given, precision)
+    if ranged and precision:
+        ranged = replace(ranged, func=in_bfloat16(ranged.func))
     kernels.input_plan(task.mod)  # A kernel that is refused leaves no folder behind.
     if trials != 0 and not (options.get("rpc") or options.get("measurer")):
         targets.require_gpu(target, task.name)
@@ -85,6 +93,10 @@ def tune(
         raise TircostError(f"{task.name} has no valid schedule: {result.reason}.")
     if ranged:
         ranged.finish(task, result)
+    if precision and result.checked:
+        result.relative_error = relative_error(
+            MeasureContext(as_given.mod, target), MeasureContext(task.mod, target)
+        )
     return result
 
 

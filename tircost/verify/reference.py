@@ -16,19 +16,20 @@ import tvm
 from tvm import tirx
 
 from tircost.backend import backend_for
-from tircost.ir.expressions import dtype_of, intrinsic_name
+from tircost.ir.expressions import dtype_of, intrinsic_name, is_if_then_else
 from tircost.ir.walk import contains, nodes
 from tircost.verify import samples
 from tircost.verify.compare import differing, magnitude
 from tircost.verify.inputs import InputSet
 from tircost.verify.samples import Sample
-from tircost.verify.tolerance import tolerance
+from tircost.verify.tolerance import is_float, tolerance
 from tircost.verify.undefined import CHOICES
 
 _NUDGES = 8  # One nudge can leave an element where it was, by chance.
 _FIRST_NUDGES = 2  # If many elements still differ after these, the others are not tried.
 _SLACK = 4
 _TYPICAL_OF = 1 << 14  # An output's typical size is that of so many of its elements.
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tvm.ir.Call)
 _RELATIVE_FUNCTIONS = ("exp", "sigmoid", "sqrt", "rsqrt", "fabs", "floor", "ceil", "isnan", "if_then_else")
 
 Output = np.ndarray | Sample
@@ -51,12 +52,26 @@ class Rounding(NamedTuple):
     terms: float  # Of its longest sum.
 
 
+def _as_given(body: Any) -> Callable[[Any], bool]:
+    """Tells a load of an input's element, or of a copy of one. Every schedule rounds that alike."""
+    computed: set[Any] = set()
+    for store in nodes(body, tirx.BufferStore):
+        loads = nodes(store.value, tvm.ir.TensorLoad)
+        is_copy = not contains(
+            store.value, _ARITHMETIC, lambda node: is_float(dtype_of(node)) and not is_if_then_else(node)
+        )
+        if not is_copy or any(each.source in computed for each in loads):
+            computed.add(store.buffer)
+    return lambda value: isinstance(value, tvm.ir.TensorLoad) and value.source not in computed
+
+
 def rounding_of(kernel: tvm.IRModule) -> Rounding:
     import featurize
 
     body = kernel["main"].body
     stored = {store.buffer.name: str(store.buffer.dtype) for store in nodes(body, tirx.BufferStore)}
-    casts = [dtype_of(cast) for cast in nodes(body, tirx.Cast)]
+    is_as_given = _as_given(body)
+    casts = [dtype_of(cast) for cast in nodes(body, tirx.Cast) if not is_as_given(cast.value)]
     accesses = featurize.accesses(kernel)
     columns = (accesses[name].to_numpy() for name in ("bytes", "unique_bytes", "reads", "writes"))
     sums = [
@@ -83,7 +98,7 @@ def _loses_beside_a_constant(kernel: tvm.IRModule) -> bool:
     )
 
 
-def _as_sample(output: Output) -> tuple[Any, np.ndarray]:
+def as_sample(output: Output) -> tuple[Any, np.ndarray]:
     return output if isinstance(output, Sample) else (slice(None), output.reshape(-1))
 
 
@@ -97,7 +112,7 @@ class _Expected:
         self.is_float = "float" in entry["dtype"]
 
     def learn(self, output: Output) -> None:
-        places, values = _as_sample(output)
+        places, values = as_sample(output)
         self.values[places], self.is_known[places] = values, True
 
     def typical(self, share: float) -> float:
@@ -106,7 +121,7 @@ class _Expected:
 
     def widen(self, changed: Output, scale: float) -> None:
         """Note how far each element has moved in another run."""
-        places, values = _as_sample(changed)
+        places, values = as_sample(changed)
         right = self.values[places]
         with np.errstate(all="ignore"):
             step = np.abs(values.astype("float64") - right.astype("float64")) * scale
@@ -116,7 +131,7 @@ class _Expected:
 
     def unequal(self, found: Output) -> Sample:
         """Those of the found elements that are known, and not exactly right."""
-        places, values = _as_sample(found)
+        places, values = as_sample(found)
         at = np.flatnonzero((values != self.values[places]) & self.is_known[places])
         return Sample(places[at] if isinstance(found, Sample) else at, values[at])
 
@@ -166,7 +181,7 @@ class Reference:
             wrong = self._beyond_margins(inputs, expected, outputs, run)
             for position, (each, sample) in enumerate(zip(expected, wrong, strict=True)):
                 if len(sample.places):
-                    count = np.count_nonzero(each.is_known[_as_sample(outputs[position])[0]])
+                    count = np.count_nonzero(each.is_known[as_sample(outputs[position])[0]])
                     sampled = "" if count == len(each.values) else " sampled"
                     when = f", with {inputs.description}" if inputs.is_extreme else ""
                     return (

@@ -68,7 +68,7 @@ def test_pairs_need_small_operands_and_the_instruction():
     [
         ("znver4", "uint8", "byte-quads", "vpdpbusd.*zmm"),
         ("alderlake", "uint8", "byte-quads", "vpdpbusd.*ymm"),
-        ("znver4", "int8", "int16-pairs", "vpdpwssd.*zmm"),
+        ("znver4", "int16", "int16-pairs", "vpdpwssd.*zmm"),
     ],
 )
 def test_stock_builds_vnni_and_any_cpu_can_check_it(cpu, first, name, code):
@@ -81,17 +81,21 @@ def test_stock_builds_vnni_and_any_cpu_can_check_it(cpu, first, name, code):
 @pytest.mark.parametrize(
     ("data", "name"),
     [
-        (lambda byte: byte.astype("int8"), "int16-pairs"),
-        (lambda byte: (byte << 4).astype("int8") >> 4, "int16-pairs"),
+        (lambda byte: byte.astype("int8"), "byte-quads"),
+        (lambda byte: (byte << 4).astype("int8") >> 4, "byte-quads"),
         (lambda byte: (byte + tirx.const(200, "uint8")).astype("int32") - 200, "int16-pairs"),
+        (lambda byte: byte.astype("int8").astype("int32") + byte.astype("int32"), "int16-pairs"),
         (lambda byte: (byte & 15) + tirx.const(200, "uint8"), "byte-quads"),
     ],
-    ids=["a cast", "a signed half", "a sum", "no wrapping"],
+    ids=["a cast", "a signed half", "a sum", "both signs", "no wrapping"],
 )
 def test_a_value_that_wraps_around_is_not_taken_for_a_byte_with_no_sign(data, name):
     a, b, r = te.placeholder((4, 8), "uint8"), te.placeholder((8, 32), "int8"), te.reduce_axis((0, 8))
     c = te.compute((4, 32), lambda i, j: te.sum(data(a[i, r]).astype("int32") * b[r, j].astype("int32"), r))
-    assert list(variants(as_module(te.create_prim_func([a, b, c])), targets.resolve("znver4", 1))) == [name]
+    kernel, target = as_module(te.create_prim_func([a, b, c])), targets.resolve("znver4", 1)
+    ((found, mod),) = variants(kernel, target).items()
+    assert found == name
+    assert_same(outputs(on_host(best_guess(mod, target)), kernel), outputs(kernel))
 
 
 def test_no_variant_has_a_buffer_that_its_indices_cannot_reach():

@@ -38,10 +38,10 @@ def method_of(network: Network, method: str, *args: Any) -> Any:
     return getattr(network, method)(*args)
 
 
-def _variations(network: Network, inputs: Arrays) -> Iterator[Arrays]:
+def _variations(network: Network, inputs: Arrays, rounding: NetworkTolerance) -> Iterator[Arrays]:
     deadline = time.monotonic() + _VARIATION_SECONDS
     with suppress(Exception):  # A nudge may take the reference where it fails. Fewer variations excuse less.
-        for count, each in enumerate(network.variations(inputs), 1):
+        for count, each in enumerate(network.variations(inputs, rounding.narrowest == "bfloat16"), 1):
             yield each
             if count >= _FEWEST_VARIATIONS and time.monotonic() > deadline:
                 return
@@ -50,7 +50,7 @@ def _variations(network: Network, inputs: Arrays) -> Iterator[Arrays]:
 def explain_outputs(
     network: Network, inputs: Arrays, found: Arrays, wanted: Arrays, rounding: NetworkTolerance
 ) -> dict[str, Explanation]:
-    return explain(found, wanted, _variations(network, inputs), rounding)
+    return explain(found, wanted, _variations(network, inputs, rounding), rounding)
 
 
 @cache

@@ -255,7 +255,7 @@ class Onnx(Network):
             timed(inputs)
         return runner(inputs), latency(lambda: timed(inputs), cores == 1)
 
-    def variations(self, inputs: Arrays) -> Iterator[Arrays]:
+    def variations(self, inputs: Arrays, is_rounded: bool = False) -> Iterator[Arrays]:
         """With fewer of its optimizations, and then with other rounding in every operator that rounds."""
         if self.reference != _FALLBACK:
             yield self._probe(self._model)(inputs)
@@ -266,7 +266,7 @@ class Onnx(Network):
         for seed in itertools.count():
             # onnxruntime draws new numbers at each run. The stand-in needs a new seed.
             if not seed or self.reference == _FALLBACK:
-                nudged = self._probe(probes.nudged(self._model, seed))
+                nudged = self._probe(probes.nudged(self._model, seed, is_rounded))
             yield nudged(inputs)
 
     def second_opinion(self, inputs: Arrays) -> Arrays | None:

@@ -38,9 +38,12 @@ def _types(model: onnx.ModelProto) -> dict[str, int]:
     return {each.name: each.type.tensor_type.elem_type for each in values}
 
 
-def _nudge(source: str, result: str, kind: int, seed: int) -> list[onnx.NodeProto]:
+def _nudge(source: str, result: str, kind: int, seed: int, is_rounded: bool) -> list[onnx.NodeProto]:
     """Nodes that multiply each element by a random number next to 1."""
-    share, wide = nudge_for(helper.tensor_dtype_to_np_dtype(kind)), _DOUBLE if kind == _DOUBLE else _FLOAT
+    share, wide = (
+        nudge_for(helper.tensor_dtype_to_np_dtype(kind), is_rounded),
+        _DOUBLE if kind == _DOUBLE else _FLOAT,
+    )
     noise, one, factor, cast = (f"{result}/{each}" for each in ("noise", "one", "factor", "cast"))
     return [
         helper.make_node(
@@ -53,7 +56,7 @@ def _nudge(source: str, result: str, kind: int, seed: int) -> list[onnx.NodeProt
     ]
 
 
-def nudged(model: onnx.ModelProto, seed: int) -> onnx.ModelProto:
+def nudged(model: onnx.ModelProto, seed: int, is_rounded: bool = False) -> onnx.ModelProto:
     """The model with noise in the last digits before and after each operator that may round otherwise.
 
     Noise before a sum shows what cancels in it. An exact operator gets none, so `ceil(x / 7)` and the
@@ -74,11 +77,11 @@ def nudged(model: onnx.ModelProto, seed: int) -> onnx.ModelProto:
         first_seed = 2 * (seed * len(model.graph.node) + at)
         for place in [place for place, name in enumerate(node.input[:2]) if name in floats][:1]:
             source, node.input[place] = node.input[place], f"{result}/operand"
-            nodes += _nudge(source, node.input[place], types[source], first_seed)
+            nodes += _nudge(source, node.input[place], types[source], first_seed, is_rounded)
         nodes.append(node)
         if result in floats:
             node.output[0] = f"{result}/exact"
-            nodes += _nudge(node.output[0], result, types[result], first_seed + 1)
+            nodes += _nudge(node.output[0], result, types[result], first_seed + 1, is_rounded)
     nodes = copy.deepcopy(nodes)
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)

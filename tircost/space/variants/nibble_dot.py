@@ -1,4 +1,4 @@
-"""Products of bytes and 4-bit weights, with x86's instructions on bytes. They cannot saturate on such weights.
+"""Products of bytes and 4-bit weights, with instructions on bytes. AVX2's cannot saturate on such weights.
 
 It takes the block that `graph/int8_activations.py` writes. That sums over chunks, and each chunk's term holds the
 integer product of 32 bytes with four words of weights.
@@ -10,11 +10,12 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from featurize.dots import Dot
 from tircost.ir.attributes import NIBBLE_DOT
 from tircost.ir.expressions import dtype_of
 from tircost.ir.walk import contains, nodes, positions_used, substituted
 from tircost.space.rules.analysis.stages import Stage
-from tircost.space.variants.dot_instructions import Instruction, instructions_of, sum_of_small_quads
+from tircost.space.variants.dot_instructions import dot_for_small_quads, sum_of_small_quads
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
 from tircost.space.variants.vector_epilogue import VectorOutput, vectorized
@@ -31,7 +32,7 @@ def _is_step(load: Any) -> bool:
     return dtype_of(load) == "int8"
 
 
-def _chunk_product(steps: Any, words: list[Any], instruction: Instruction) -> Any:
+def _chunk_product(steps: Any, words: list[Any], instruction: Dot) -> Any:
     """`steps` is the load of one of the chunk's bytes, and `words` are vectors."""
     lanes, quads = instruction.lanes, []
     for at in range(2 * len(words)):
@@ -43,7 +44,7 @@ def _chunk_product(steps: Any, words: list[Any], instruction: Instruction) -> An
     return sum_of_small_quads(quads, instruction)
 
 
-def _nests(stage: Stage, rewriter: KernelRewriter, instruction: Instruction) -> dict[Stage, list[Any]]:
+def _nests(stage: Stage, rewriter: KernelRewriter, instruction: Dot) -> dict[Stage, list[Any]]:
     *rows, column, chunk = stage.variables
     *sizes, width, chunks = (int(each.dom.extent) for each in stage.node.iter_vars)
     lanes, span, term = instruction.lanes, _VECTORS * instruction.lanes, stage.node.body.value.b
@@ -119,8 +120,7 @@ class NibbleDot(Variant):
     ) -> Iterator[tuple[str, tvm.IRModule]]:
         if not contains(kernel["main"].body, tvm.s_tir.SBlock, _is_marked):
             return
-        usable = instructions_of(target)
-        instruction = next((each for each in usable if each.terms == 4 or each.feature == "avx2"), None)
+        instruction = dot_for_small_quads(target)
         if instruction is None:
             return
         rewriter = KernelRewriter(kernel, target)

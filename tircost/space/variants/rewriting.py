@@ -55,9 +55,10 @@ class KernelRewriter:
         store: Store,
         summed: int = 0,
         once: bool = False,
+        annotations: Mapping[str, Any] | None = None,
     ) -> tirx.Stmt:
         """As `block_nest`. With `once`, it is work on constant weights, which is done before the first call."""
-        return block_nest(name, extents, store, summed, {MARK: OTHER_WORK} if once else {})
+        return block_nest(name, extents, store, summed, {MARK: OTHER_WORK} if once else annotations)
 
     def replacing(self, nests: Mapping[Stage, Sequence[tirx.Stmt]]) -> tvm.IRModule:
         """The kernel with these nests in place of each stage's own."""

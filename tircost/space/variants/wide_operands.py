@@ -1,4 +1,4 @@
-"""A float16 operand that a sum reads many times is converted once, and not in the sum's inner loop."""
+"""A 16-bit operand that a sum reads many times is converted once, and not in the sum's inner loop."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,50 +7,70 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tircost.ir import bfloat16
 from tircost.ir.blocks import loop_nests
 from tircost.ir.expressions import dtype_of
 from tircost.ir.walk import buffers_read, contains, nodes
-from tircost.space.rules.analysis.stages import Stage
+from tircost.space.rules.analysis.stages import Access, Stage
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
 
-_NARROW, _WIDE = "float16", "float32"
+_NARROW, _WIDE = ("float16", "bfloat16"), "float32"
 _READS = 8  # Of each element. With fewer, as in decoding, it is better to move half of the bytes.
 
 
-def _widens_a_load(cast: Any) -> bool:
-    is_narrow = isinstance(cast.value, tvm.ir.TensorLoad) and dtype_of(cast.value) == _NARROW
-    return is_narrow and dtype_of(cast) == _WIDE
+def converted_load(value: Any) -> Any:
+    """The load that a float32 value widens, or rounds to bfloat16. It is None for any other value."""
+    if not isinstance(value, tirx.Cast) or dtype_of(value) != _WIDE or dtype_of(value.value) not in _NARROW:
+        return None
+    unrounded = bfloat16.before_rounding(value)
+    load = value.value if unrounded is None else unrounded
+    return load if isinstance(load, tvm.ir.TensorLoad) else None
+
+
+def _type_of_copy(rewriter: KernelRewriter, stage: Stage, read: Access) -> str | None:
+    if stage.points >= _READS * read.size:
+        return _WIDE
+    is_rounded = str(read.buffer.dtype) == _WIDE
+    return "bfloat16" if is_rounded and rewriter.reads_only_weights(read.node) else None
 
 
 def _nests(rewriter: KernelRewriter, stage: Stage, own: tirx.Stmt) -> list[tirx.Stmt]:
     """A nest that converts each such operand, and then the sum over what they write."""
-    cast = {each.value.source for each in nodes(stage.node.body, tirx.Cast) if _widens_a_load(each)}
-    sources = [read for read in stage.reads if read.buffer in cast and stage.points >= _READS * read.size]
-    wide: dict[Any, Any] = {}
+    loads = map(converted_load, nodes(stage.node.body, tirx.Cast))
+    converted = {load.source for load in loads if load is not None}
+    copies: dict[Any, Any] = {}
     nests = []
-    for read in (each for each in sources if each.buffer not in wide):
+    for read in (each for each in stage.reads if each.buffer in converted and each.buffer not in copies):
+        if (kind := _type_of_copy(rewriter, stage, read)) is None:
+            continue
         shape = list(map(int, read.buffer.shape))
-        wide[read.buffer] = rewriter.buffer(f"{read.buffer.name}_wide_{stage.node.name_hint}", shape, _WIDE)
-
-        def store(*place: Any, narrow: Any = read.buffer) -> tuple[Any, Any, Any]:
-            return wide[narrow], place, tirx.Cast(_WIDE, tirx.BufferLoad(narrow, list(place)))
-
-        nests.append(
-            rewriter.nest(wide[read.buffer].name, shape, store, once=rewriter.reads_only_weights(read.node))
+        copy = copies[read.buffer] = rewriter.buffer(
+            f"{read.buffer.name}_wide_{stage.node.name_hint}", shape, kind
         )
 
+        def store(*place: Any, source: Any = read.buffer) -> tuple[Any, Any, Any]:
+            value = tirx.BufferLoad(source, list(place))
+            narrow = value.astype("bfloat16") if dtype_of(value) == _WIDE else value
+            return copies[source], place, narrow.astype(str(copies[source].dtype))
+
+        nests.append(rewriter.nest(copy.name, shape, store, once=rewriter.reads_only_weights(read.node)))
+
     def from_copy(node: Any) -> Any:
-        is_copied = _widens_a_load(node) and node.value.source in wide
-        return tirx.BufferLoad(wide[node.value.source], list(node.value.indices)) if is_copied else node
+        load = converted_load(node)
+        if load is None or load.source not in copies:
+            return node
+        return tirx.BufferLoad(copies[load.source], list(load.indices)).astype(_WIDE)
 
     def with_regions(block: Any) -> Any:
         body = tvm_ffi.structural_map(block.body, (tirx.Cast, from_copy))
         loaded = buffers_read(body)
-        copies = [
-            tirx.BufferRegion(wide[each.source], each.region) for each in block.reads if each.source in wide
+        regions = [
+            tirx.BufferRegion(copies[each.source], each.region)
+            for each in block.reads
+            if each.source in copies
         ]
-        reads = [each for each in (*block.reads, *copies) if each.source in loaded]
+        reads = [each for each in (*block.reads, *regions) if each.source in loaded]
         return tvm.s_tir.SBlock(
             block.iter_vars,
             reads,
@@ -70,7 +90,7 @@ class WideOperands(Variant):
     def functions(
         self, kernel: tvm.IRModule, target: tvm.target.Target
     ) -> Iterator[tuple[str, tvm.IRModule]]:
-        if not contains(kernel["main"].body, tirx.Cast, _widens_a_load):
+        if not contains(kernel["main"].body, tirx.Cast, lambda cast: converted_load(cast) is not None):
             return
         rewriter = KernelRewriter(kernel, target)
         if not rewriter.stages:

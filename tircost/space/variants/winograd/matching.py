@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tircost.ir import bfloat16
 from tircost.ir.expressions import dtype_of
 from tircost.ir.walk import positions_used
 from tircost.space.rules.analysis.stages import Stage, factors, is_argument, readers
@@ -16,7 +17,7 @@ LEAST_CHANNELS = 16  # With fewer, the transforms cost more than the products sa
 
 
 class Convolution(NamedTuple):
-    """Its two loads, and the axes of its stage. `rows` and `columns` have an output's axis and a window's."""
+    """Its two factors, and the axes of its stage. `rows` and `columns` have an output's axis and a window's."""
 
     data: Any
     weight: Any
@@ -27,10 +28,16 @@ class Convolution(NamedTuple):
     columns: tuple[int, int]
 
 
-def _match(stage: Stage, data: Any, weight: Any) -> Convolution | None:
-    if not all(
-        isinstance(each, tvm.ir.TensorLoad) and dtype_of(each) == "float32" for each in (data, weight)
-    ):
+def _load_of(factor: Any) -> Any:
+    """None unless it is a float32 that is loaded, or a loaded one that is rounded."""
+    unrounded = bfloat16.before_rounding(factor)
+    load = factor if unrounded is None else unrounded
+    return load if isinstance(load, tvm.ir.TensorLoad) and dtype_of(load) == "float32" else None
+
+
+def _match(stage: Stage, *sides: Any) -> Convolution | None:
+    data, weight = map(_load_of, sides)
+    if data is None or weight is None:
         return None
     variables = [stage.variables[axis.parts[0].variable] for axis in stage.axes]
     in_weight, in_data = positions_used(weight.indices, variables), positions_used(data.indices, variables)
@@ -63,7 +70,7 @@ def _match(stage: Stage, data: Any, weight: Any) -> Convolution | None:
         ):
             return None
     batch = [at for at in stage.spatial if at not in (*moving, *filters)]
-    return Convolution(data, weight, batch, filters[0], channels[0], *sorted(windows))
+    return Convolution(sides[0], sides[1], batch, filters[0], channels[0], *sorted(windows))
 
 
 def match_convolution(stage: Stage) -> Convolution | None:

@@ -1,11 +1,11 @@
-"""Products of small integers, with an instruction that sums two or four of them into each 32-bit lane.
+"""Products of small integers or of bfloat16, with an instruction that sums two or four into each 32-bit lane.
 
-Every sum is exact. Without VNNI, x86 multiplies operands that are widened to 16 bits: its instruction on bytes,
-`pmaddubsw`, would saturate.
+Every sum of integers is exact. Without VNNI, x86 multiplies operands that are widened to 16 bits: its instruction
+on bytes, `pmaddubsw`, would saturate.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,24 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir.schedule import ScheduleError
 
+from featurize.dots import Dot
+from featurize.machines import machine
+from tircost.ir import bfloat16
 from tircost.ir.expressions import dtype_of
 from tircost.ir.walk import contains, nodes, positions_used, substituted
 from tircost.space.knobs import ceil_div
 from tircost.space.rules.analysis.inlining import stays_small
 from tircost.space.rules.analysis.stages import Stage, factors, readers, stages_of
-from tircost.space.variants.dot_instructions import Instruction, instructions_of
+from tircost.space.variants.dot_instructions import annotations_for, updated
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
 from tircost.space.variants.vector_epilogue import VectorOutput
 
 _SMALL_INTEGERS = "int8", "uint8", "int16", "uint16"
 _MAY_WRAP = tirx.Cast, tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift
+# What is added to bytes of the other signedness, so that they fit this type.
+_SHIFTS = {"int8": -128, "uint8": 128}
+_NAMES = {"int8": "byte-quads", "uint8": "byte-quads", "int16": "int16-pairs", "bfloat16": "bfloat16-pairs"}
 
 
 def _is_within(value: Any, kind: str) -> bool:
@@ -44,7 +50,13 @@ def _unknown_if_it_wraps(node: Any) -> Any:
 
 
 def _fits(value: Any, kind: str) -> bool:
+    if kind == "bfloat16":
+        return bfloat16.is_widened(value)
     return _is_within(tvm_ffi.structural_map(value, (_MAY_WRAP, _unknown_if_it_wraps)), kind)
+
+
+def _as_integer(value: Any) -> Any:
+    return bfloat16.bits_of(value).astype("int32") if bfloat16.is_widened(value) else value
 
 
 def _inline_operands(rewriter: KernelRewriter) -> None:
@@ -59,9 +71,9 @@ def _inline_operands(rewriter: KernelRewriter) -> None:
     rewriter.stages = stages_of(rewriter.schedule)
 
 
-def _panel_vectors(width: int, lanes: int) -> int:
+def _panel_vectors(width: int, lanes: int, registers: int) -> int:
     """A panel is as wide as a register tile, and divides the width if one can."""
-    usual = (4, 2, 3) if lanes > 8 else (2, 3)
+    usual = (4, 2, 3) if registers > 16 else (2, 3)
     return 1 if width <= lanes else next((each for each in usual if width % (each * lanes) == 0), 2)
 
 
@@ -87,17 +99,23 @@ class _Product:
         ]
         self._k = sorted(plain, key=stage.extents.__getitem__)[-1:]
 
-    def suits(self, instruction: Instruction) -> bool:
-        if not self._n or not self._k or len(self._loads) != 1:
-            return False
+    def shift_for(self, dot: Dot) -> int | None:
+        """What has to be added to the data to suit the instruction, or None if nothing helps."""
+        if not self._n or not self._k or len(self._loads) != 1 or dtype_of(self._data) != dot.total:
+            return None
         if positions_used(self._with_load(tirx.const(0, self._loads[0].ty.dtype)), self._variables):
-            return False
-        return _fits(self._data, instruction.data) and _fits(self._weight, instruction.weight)
+            return None
+        if not _fits(self._weight, dot.weight):
+            return None
+        if _fits(self._data, dot.data):
+            return 0
+        shift = _SHIFTS.get(dot.data)
+        return shift if shift and _fits(self._data + shift, dot.data) else None
 
     def _with_load(self, value: Any) -> Any:
-        """The data, with this in place of its load."""
+        """The data as an integer, with this in place of its load."""
         return tvm_ffi.structural_map(
-            self._data,
+            _as_integer(self._data),
             (tvm.ir.TensorLoad, lambda load: value if positions_used(load, self._variables) else load),
         )
 
@@ -112,40 +130,51 @@ class _Product:
     def _sizes(self, axes: list[int]) -> list[int]:
         return [self._stage.extents[axis] for axis in axes]
 
-    def nests(self, rewriter: KernelRewriter, instruction: Instruction) -> dict[Stage, list[Any]]:
+    def nests(self, rewriter: KernelRewriter, dot: Dot, registers: int) -> dict[Stage, list[Any]]:
         """Those that stand for the sum, and none for an epilogue that is merged into them."""
-        stage, lanes, terms, sizes = self._stage, instruction.lanes, instruction.terms, self._sizes
+        stage, lanes, terms, sizes = self._stage, dot.lanes, dot.terms, self._sizes
         (k,), (n,), (load,), written = self._k, self._n, self._loads, stage.write.node
         outer, window = ([at for at in axes if at not in (n, k)] for axes in (stage.spatial, stage.summed))
         depth, width = stage.extents[k], stage.extents[n]
         batch = [at for at in outer if at in self._in_weight]
-        vectors = _panel_vectors(width, lanes)
+        vectors, shift = _panel_vectors(width, lanes, registers), self.shift_for(dot)
+        stored, weight = dot.data.replace("bfloat", "uint"), _as_integer(self._weight)
         span, bits = vectors * lanes, 32 // terms
         steps, panels = ceil_div(depth, terms), ceil_div(width, span)
         along = [index.same_as(self._variables[k]) for index in load.indices].index(True)
         shape, kept = (
             [each for at, each in enumerate(row) if at != along] for row in (load.source.shape, load.indices)
         )
-        a = rewriter.buffer("dots_data", [*map(int, shape), terms * steps], instruction.data)
+        a = rewriter.buffer("dots_data", [*map(int, shape), terms * steps], stored)
         b = rewriter.buffer("dots_weights", [*sizes(batch), panels, *sizes(window), steps, span], "int32")
         # Lowering fails if it gives this the memory of a buffer of another type, which it does only within a scope.
-        sums = rewriter.buffer("dots_sums", [*sizes(outer), panels, vectors], f"int32x{lanes}", "local")
+        sums = rewriter.buffer("dots_sums", [*sizes(outer), panels, vectors], f"{dot.total}x{lanes}", "local")
+        excess = rewriter.buffer("dots_excess", [*sizes(batch), panels * span], "int32")  # Due to the shift.
         direct = width % span == 0 and written.indices[-1].same_as(self._variables[n])
         output = VectorOutput(stage, rewriter, lanes) if direct else None
-        whole = None if direct else rewriter.buffer("dots_out", [*sizes(outer), panels * span], "int32")
+        whole = None if direct else rewriter.buffer("dots_out", [*sizes(outer), panels * span], dot.total)
 
         def convert(*axes: Any) -> Any:
             value = self._with_load(tirx.BufferLoad(load.source, [*axes[:along], axes[-1], *axes[along:-1]]))
-            return a, axes, self._at(value, [], [], (axes[-1], depth, terms)).astype(instruction.data)
+            value = value + shift if shift else value
+            return a, axes, self._at(value, [], [], (axes[-1], depth, terms)).astype(stored)
 
         def interleave(*axes: Any) -> Any:
             *place, step, lane = axes
             column, word = place.pop(len(batch)) * span + lane, None
             for term in (step * terms + at for at in reversed(range(terms))):
                 ends = (term, depth, terms), (column, width, span)
-                value = self._at(self._weight, [*batch, *window, k, n], [*place, term, column], *ends)
+                value = self._at(weight, [*batch, *window, k, n], [*place, term, column], *ends)
                 word = value if word is None else word * 2**bits + value.astype(f"uint{bits}").astype("int32")
             return b, axes, word
+
+        def sum_weights(*axes: Any) -> Any:
+            place = axes[: len(batch) + 1]
+            return (
+                excess,
+                place,
+                self._at(weight, [*batch, n, *window, k], axes, (place[-1], width, span)) * shift,
+            )
 
         def multiply(*axes: Any) -> Any:
             *place, panel, vector = result = list(axes[: len(outer) + 2])
@@ -157,12 +186,15 @@ class _Product:
             return (
                 sums,
                 result,
-                instruction.update(tirx.BufferLoad(sums, result), tirx.Broadcast(few, lanes), weights),
+                updated(dot, tirx.BufferLoad(sums, result), tirx.Broadcast(few, lanes), weights),
             )
 
         def scatter(*axes: Any) -> Any:
             *place, panel, vector = axes
             column, total = panel * span + vector * lanes, tirx.BufferLoad(sums, list(axes))
+            if shift:
+                own = [place[outer.index(at)] for at in batch]
+                total -= tirx.BufferLoad(excess, [*own, tirx.Ramp(column, 1, lanes)])
             if output is None:
                 return whole, [*place, tirx.Ramp(column, 1, lanes)], total
             return output.store(
@@ -176,60 +208,65 @@ class _Product:
                 tirx.BufferLoad(whole, list(axes)),
             )
 
-        results = [*sizes(outer), panels, vectors]
+        results, summed = [*sizes(outer), panels, vectors], len(window) + 1
+        once, columns = rewriter.reads_only_weights(weight), [*map(int, excess.shape), *sizes(window), depth]
         own = [
-            rewriter.nest(
-                b.name, [*map(int, b.shape)], interleave, once=rewriter.reads_only_weights(self._weight)
-            ),
+            rewriter.nest(b.name, [*map(int, b.shape)], interleave, once=once),
+            *([rewriter.nest(excess.name, columns, sum_weights, summed, once)] if shift else []),
             rewriter.nest(a.name, [*map(int, a.shape)], convert),
-            rewriter.nest(sums.name, [*results, *sizes(window), steps], multiply, summed=len(window) + 1),
+            rewriter.nest(
+                sums.name,
+                [*results, *sizes(window), steps],
+                multiply,
+                summed,
+                annotations=annotations_for(dot),
+            ),
             rewriter.nest("dots_scatter", results, scatter),
             *([] if direct else [rewriter.nest("dots_crop", sizes([*outer, n]), crop)]),
         ]
         return {stage: own} | (output.merged if output else {})
 
 
-def _sums_integers(block: Any) -> bool:
-    return isinstance(block.init, tirx.BufferStore) and str(block.init.buffer.dtype) == "int32"
+def _sums_narrow_numbers(block: Any) -> bool:
+    if not isinstance(block.init, tirx.BufferStore):
+        return False
+    return str(block.init.buffer.dtype) == "int32" or contains(block.body, tirx.Cast, bfloat16.is_widened)
 
 
-def _match(stage: Stage, instructions: list[Instruction]) -> tuple[_Product, Instruction] | None:
-    """The first instruction that suits the stage, with either factor as the data."""
-    sides = factors(stage) if _sums_integers(stage.node) else None
+def _match(stage: Stage, dots: Sequence[Dot]) -> tuple[_Product, Dot] | None:
+    """The instruction that does the most products at once, with either factor as the data."""
+    sides = factors(stage) if _sums_narrow_numbers(stage.node) else None
     if sides is None:
         return None
     products = _Product(stage, *sides), _Product(stage, *sides[::-1])
-    for instruction in instructions:
-        for product in products:
-            if product.suits(instruction):
-                return product, instruction
-    return None
+    suited = [
+        ((-dot.terms * dot.lanes * dot.rate, shift != 0), product, dot)
+        for dot in dots
+        for product in products
+        if (shift := product.shift_for(dot)) is not None
+    ]
+    return min(suited, key=lambda each: each[0])[1:] if suited else None
 
 
-class IntegerDot(Variant):
+class DotProducts(Variant):
     name, exact = "dots", True
 
     def functions(
         self, kernel: tvm.IRModule, target: tvm.target.Target
     ) -> Iterator[tuple[str, tvm.IRModule]]:
-        if not contains(kernel["main"].body, tvm.s_tir.SBlock, _sums_integers):
-            return
-        usable = instructions_of(target)
-        if not usable:
+        facts = machine(target)
+        if not facts.dots or not contains(kernel["main"].body, tvm.s_tir.SBlock, _sums_narrow_numbers):
             return
         rewriter = KernelRewriter(kernel, target)
         if not rewriter.stages:
             return
         _inline_operands(rewriter)
         found: dict[Stage, list[Any]] = {}
-        name = "byte-quads"
+        names = set()
         for stage in rewriter.stages:
-            match = _match(stage, usable)
-            if match is None:
-                continue
-            product, instruction = match
-            found |= product.nests(rewriter, instruction)
-            if instruction.terms == 2:
-                name = "int16-pairs"
+            if (match := _match(stage, facts.dots)) is not None:
+                product, dot = match
+                found |= product.nests(rewriter, dot, facts.vector_registers)
+                names.add(_NAMES[dot.data])
         if found and rewriter.is_addressable:
-            yield name, rewriter.replacing(found)
+            yield max(names), rewriter.replacing(found)

@@ -1,0 +1,93 @@
+"""Instructions that this machine may lack are found in the assembly, and run as plain arithmetic."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+
+import featurize
+from costmodel import Ranker
+from tests.space.variants.test_algorithms import best_guess, integer_matmul, variants
+from tircost import kernels, targets
+from tircost.measure import MeasureContext
+from tircost.measure.building import compile_kernel
+from tircost.measure.checking import verdict_on
+from tircost.measure.host_lowering import on_host
+from tircost.space.space import Space
+from tircost.tuning.task import at_precision, task_of
+from tircost.tuning.tuner import favourites
+
+ZEN3, ZEN5, XEON = (targets.resolve(each, 1) for each in ("znver3", "znver5", "sapphirerapids"))
+N1, V1 = (
+    targets.resolve({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": each}, 1)
+    for each in ("neoverse-n1", "neoverse-v1")
+)
+
+
+def run_here(program, *arrays):
+    tensors = list(map(tvm.runtime.tensor, arrays))
+    compile_kernel(on_host(program), targets.resolve())(*tensors)
+    return tensors[-1].numpy()
+
+
+def assembly(program, target):
+    return tvm.tirx.build(program, target).inspect_source("s")
+
+
+@pytest.mark.parametrize(
+    ("target", "data", "weight", "code"),
+    [
+        (ZEN5, "int8", "int8", "vpdpbusd"),
+        (N1, "int8", "int8", r"\bsdot"),
+        (N1, "uint8", "int8", r"\bsdot"),
+        (N1, "uint8", "uint8", r"\budot"),
+        (V1, "uint8", "int8", "usdot"),
+    ],
+)
+def test_bytes_of_either_sign_are_summed_exactly(target, data, weight, code):
+    program = best_guess(variants(integer_matmul(data, weight), target)["byte-quads"], target)
+    assert re.search(code, assembly(program, target))
+    rng = np.random.default_rng(0)
+    a, b = (
+        rng.choice([np.iinfo(kind).min, np.iinfo(kind).max, 3], shape).astype(kind)
+        for kind, shape in ((data, (7, 51)), (weight, (51, 43)))
+    )
+    np.testing.assert_array_equal(run_here(program, a, b, np.zeros((7, 43), "int32")), a.astype(int) @ b)
+
+
+@pytest.mark.parametrize(("target", "code"), [(ZEN5, "vdpbf16ps.*zmm"), (V1, "bfdot")])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_bfloat16_is_multiplied_in_pairs(target, code, dtype):
+    task = at_precision(task_of(f"matmul:7x43x51,dtype={dtype}", target, {}), "bfloat16")
+    program = best_guess(variants(task.mod, target)["bfloat16-pairs"], target)
+    assert re.search(code, assembly(program, target))
+    rng = np.random.default_rng(0)
+    shapes = [tuple(map(int, each.shape)) for each in task.mod["main"].params]
+    a, b = (rng.normal(size=each).astype(dtype) for each in shapes[:2])
+    a[0, 0], a[1, -1] = np.nan, np.inf
+    wanted = np.matmul(*(each.astype(ml_dtypes.bfloat16).astype("float64") for each in (a, b)))
+    np.testing.assert_allclose(run_here(program, a, b, np.zeros(shapes[2], "float32")), wanted, atol=1e-5)
+
+
+def test_a_convolution_in_pairs_passes_the_check_that_unrounded_operands_fail():
+    spec = "conv2d:1x9x9x15x32,stride=2,then=bias+relu,weights=constant"
+    kernel = at_precision(task_of(spec, ZEN5, {}), "bfloat16").mod
+    form = variants(kernel, ZEN5)["bfloat16-pairs"]
+    assert verdict_on(MeasureContext(kernel, ZEN5), Space(form, ZEN5).first()[0].schedule, form=form).matches
+    unrounded = kernels.load(spec)
+    schedule = Space(unrounded, ZEN5).first()[0].schedule
+    assert verdict_on(MeasureContext(kernel, ZEN5), schedule, form=unrounded).matches is False
+
+
+def test_the_model_takes_pairs_where_they_are_faster():
+    def choice(target):
+        task = at_precision(task_of("matmul:192x512x512,weights=constant", target, {}), "bfloat16")
+        return favourites([task], target, Ranker.pretrained(target))[0]
+
+    program, variant = choice(ZEN5)
+    assert variant == "bfloat16-pairs"
+    stores = featurize.extract(program, ZEN5)
+    assert (stores["dots"] * stores["executions"]).sum() == 192 * 512 * 512 / 2
+    assert choice(XEON)[1] == choice(ZEN3)[1] == "wide-operands"
