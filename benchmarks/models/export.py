@@ -3,11 +3,12 @@
     pip install torch transformers timm onnx      # in any environment; tircost is not needed
     python benchmarks/models/export.py FOLDER
 
-The weights are downloaded from Hugging Face. MiniLM comes as ONNX already.
+The weights are downloaded from Hugging Face. MiniLM comes as ONNX already. FOLDER/others gets five more architectures.
 """
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,9 @@ def _images(name: str) -> Callable[[Path], None]:
     return lambda path: _export(timm.create_model(name, pretrained=True), torch.rand(1, 3, 224, 224), path)
 
 
-def _mobilenet(path: Path) -> None:
+def _untrained(name: str, path: Path) -> None:
     """With random weights. Its batch norms get their statistics from random images, so that no layer fades out."""
-    model = timm.create_model("mobilenetv2_100").train()
+    model = timm.create_model(name).train()
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = None
@@ -71,6 +72,21 @@ def _whisper(path: Path) -> None:
     _export(_FirstOutput(model.encoder), torch.rand(1, 80, 3000), path)
 
 
+def _segformer(path: Path) -> None:
+    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=150))
+    _export(_FirstOutput(model), torch.rand(1, 3, 256, 256), path)
+
+
+def _t5(path: Path) -> None:
+    model = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")
+    _export(_FirstOutput(model), torch.arange(_TOKENS)[None], path)
+
+
+def _wav2vec2(path: Path) -> None:
+    model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h", attn_implementation="eager")
+    _export(_FirstOutput(model), torch.rand(1, 16000), path)
+
+
 def _minilm(file: str) -> Callable[[Path], None]:
     def write(path: Path) -> None:
         model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
@@ -87,10 +103,15 @@ NETWORKS = {
     "minilm-int8": _minilm("model_quantized.onnx"),
     "resnet18": _images("resnet18.a1_in1k"),
     "resnet50": _images("resnet50.a1_in1k"),
-    "mobilenet": _mobilenet,
+    "mobilenet": partial(_untrained, "mobilenetv2_100"),
     "vit": _vit,
     "distilgpt2": _gpt2,
     "whisper-encoder": _whisper,
+    "others/densenet121": partial(_untrained, "densenet121"),
+    "others/swin-tiny": partial(_untrained, "swin_tiny_patch4_window7_224"),
+    "others/segformer-b0": _segformer,
+    "others/t5-encoder": _t5,
+    "others/wav2vec2": _wav2vec2,
 }
 
 
@@ -98,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "others").mkdir(parents=True, exist_ok=True)
     for name, write in NETWORKS.items():
         if not (path := folder / f"{name}.onnx").exists():
             write(path)
