@@ -83,7 +83,9 @@ def _t5(path: Path) -> None:
 
 
 def _wav2vec2(path: Path) -> None:
-    model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h", attn_implementation="eager")
+    model = transformers.Wav2Vec2ForCTC.from_pretrained(
+        "facebook/wav2vec2-base-960h", attn_implementation="eager"
+    )
     _export(_FirstOutput(model), torch.rand(1, 16000), path)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from random import Random
 
 import numpy as np
@@ -13,12 +14,13 @@ import tvm
 
 import featurize
 import tircost
-from tests.space.running import on_both_cpus
-from tircost import frontends, targets
+from tests.space.running import AVX2, on_both_cpus
+from tircost import frontends, kernels, targets
 from tircost.compiler import building, library, pipeline
+from tircost.graph import prefetching
 from tircost.ir import tensors, weights
 from tircost.ir.tir import signature
-from tircost.ir.walk import nodes
+from tircost.ir.walk import nodes, substituted
 from tircost.space.space import Space
 from tircost.space.variants import forms
 
@@ -30,6 +32,11 @@ WEIGHTS = {
     "scale": RNG.uniform(1, 2, 6).astype("float32"),
     "image": RNG.standard_normal((16, 3, 3, 3), "float32"),
     "mix": RNG.standard_normal((16, 16, 1, 1), "float32") / 4,
+    "line_in": RNG.standard_normal((8, 2, 3), "float32"),
+    "volume_in": RNG.standard_normal((8, 2, 1, 2, 2), "float32"),
+    "line": RNG.standard_normal((8, 8, 3), "float32") / 4,
+    "volume": RNG.standard_normal((8, 8, 2, 2, 1), "float32") / 4,
+    "large": RNG.standard_normal((256, 128), "float32") / 16,
     "low": np.array(-1, "float32"),
     "two": np.array(2, "float32"),
 }
@@ -99,6 +106,43 @@ def test_channels_go_last_unless_the_conversions_cost_more(between, is_last, tar
     written = [signature(each.mod)[-1][1] for each in tasks if "conv" in each.name]
     assert written == [[1, 7, 5, 16] if is_last else [1, 16, 7, 5]] * 2
     assert_right(network, model, network.sample_inputs({}, 0))
+
+
+@pytest.mark.parametrize(("sizes", "weights"), [("41", "line"), ("5,6,4", "volume")])
+def test_channels_go_last_in_one_dimension_and_in_three(sizes, weights, target, tmp_path):
+    first = f"a = Conv(x, {weights}_in) b = Relu(a)"
+    graph = f"(float[1,2,{sizes}] x) => (y) {{ {first} c = Conv(b, {weights}) y = GlobalAveragePool(c) }}"
+    network = network_of(graph, tmp_path)
+    tasks, model = compiled(network, target, tmp_path)
+    assert [signature(each.mod)[-1][1][-1] for each in tasks if "conv" in each.name] == [8, 8]
+    assert_right(network, model, network.sample_inputs({}, 0))
+
+
+def test_a_tile_prefetches_each_line_of_the_next_panel_and_no_other():
+    def tiled(rows):
+        kernel = kernels.load(f"matmul:{rows}x128x256,weights=constant")
+        return Space(kernel, AVX2).first()[0].mod
+
+    assert prefetching.is_prefetched(tiled(24)) and not prefetching.is_prefetched(tiled(1))
+    (panel,) = prefetching._panels(weights.timed_part(tiled(24))["main"])
+    ((outer, _),), lines = panel.outer, set()
+    offsets = [nodes(each, tvm.ir.TensorLoad)[0].indices[-1] for each in prefetching._prefetches(panel)]
+    for turns in product(*(range(int(each.extent)) for each in panel.inner)):
+        values = {
+            loop.loop_var: tvm.tirx.const(turn, "int32")
+            for loop, turn in zip([outer, *panel.inner], [2, *turns], strict=True)
+        }
+        lines |= {int(tvm.sym.Analyzer().simplify(substituted(each, values))) // 16 for each in offsets}
+    assert lines == set(range(3 * 256, 4 * 256))  # A panel has 256 rows of 16 floats.
+
+
+def test_a_library_prefetches_its_weights(tmp_path):
+    network = network_of("(float[24,256] x) => (y) { y = MatMul(x, large) }", tmp_path)
+    _, model = compiled(
+        network, AVX2, tmp_path, lambda mod: Space(forms(mod, AVX2)[-1].mod, AVX2).first()[0].schedule
+    )
+    assert_right(network, model, network.sample_inputs({}, 0))
+    assert "prefetch" in subprocess.check_output(["objdump", "-d", tmp_path / "model.so"], text=True)
 
 
 def attention(tokens, folder):

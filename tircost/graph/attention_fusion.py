@@ -12,7 +12,7 @@ from tvm import tirx
 from featurize.machines import machine
 from tircost.graph.row_fusion import fuse_kernels, works_on_rows
 from tircost.ir.attributes import is_scheduled
-from tircost.ir.blocks import reduction_blocks
+from tircost.ir.blocks import is_spatial, reduction_blocks
 from tircost.ir.dataflow import kernel_called, kernel_calls, kernel_inputs, static_shape, use_counts
 from tircost.ir.tir import kernels_by_name
 from tircost.space.variants.fused_attention import fusable
@@ -27,7 +27,9 @@ def _elements(value: Any) -> int:
 
 
 def _is_contraction(func: tirx.PrimFunc) -> bool:
-    return len(reduction_blocks(func)) == 1 and not works_on_rows(func)
+    """It has one summed axis in all, so it is no convolution."""
+    summed = [axis for block in reduction_blocks(func) for axis in block.iter_vars if not is_spatial(axis)]
+    return len(summed) == 1 and not works_on_rows(func)
 
 
 def _reduces_rows(func: tirx.PrimFunc) -> bool:

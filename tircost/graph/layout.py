@@ -3,6 +3,7 @@
 A convolution's tile has its lanes along the filters. With channels first, it transposes all that it writes.
 """
 
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -22,7 +23,7 @@ from tircost.ir.expressions import constant_or, dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
 from tircost.ir.walk import nodes
 
-_CONVOLUTION, _CONVERSION = "relax.nn.conv2d", "relax.permute_dims"
+_CONVERSION = "relax.permute_dims"
 _CONVERSION_COST = 2  # In transposing writes. A conversion has to read the image too.
 
 
@@ -77,17 +78,23 @@ def _elements_written(mod: tvm.IRModule, operator: str) -> int:
     return total
 
 
-def put_channels_last(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:
+    """For the convolutions over these spatial axes."""
+    convolution = f"relax.nn.conv{len(axes)}d"
     calls = nodes(mod["main"].body, relax.Call)
-    found = [each.attrs for each in calls if operator_name(each) == _CONVOLUTION]
-    if len(found) < 2 or any(each.data_layout != "NCHW" for each in found):
+    found = [each.attrs for each in calls if operator_name(each) == convolution]
+    if len(found) < 2 or any(each.data_layout != f"NC{axes}" for each in found):
         return mod
     prepared = _with_clips_as_operators(mod)
     try:
-        converted = relax.transform.ConvertLayout({_CONVOLUTION: ["NHWC", "HWIO"]})(prepared)
+        converted = relax.transform.ConvertLayout({convolution: [f"N{axes}C", f"{axes}IO"]})(prepared)
     except tvm.error.InternalError:  # Some operators refuse some layouts.
         return mod
     converted = relax.transform.DeadCodeElimination()(relax.transform.EliminateCommonSubexpr()(converted))
     added = _elements_written(converted, _CONVERSION) - _elements_written(mod, _CONVERSION)
-    pays = _CONVERSION_COST * added < _elements_written(mod, _CONVOLUTION)
+    pays = _CONVERSION_COST * added < _elements_written(mod, convolution)
     return relax.transform.CanonicalizeBindings()(converted) if pays else mod
+
+
+def put_channels_last(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    return reduce(_with_channels_last, ("W", "HW", "DHW"), mod)

@@ -80,15 +80,24 @@ class Search:
         self._pool = [entry for position, entry in enumerate(self._pool) if position not in taken]
         return picked
 
-    def choose(self, count: int, hurry: bool = False) -> list[Candidate]:
-        """The model's choice and its next ones, for when nothing is measured."""
+    def choose(
+        self, count: int, hurry: bool = False, slowdown: Callable[[Candidate], float] = lambda _: 1.0
+    ) -> list[Candidate]:
+        """The model's choice and its next ones, for when nothing is measured.
+
+        `slowdown` is the factor by which a candidate is slower where it is used than by itself.
+        """
         if hurry:
             self.effort = Effort(first=8, generations=0)
         if not self.space.is_guided:
             return self.propose(count, 4 * self.effort.generations)
         self._admit(self._replay(self._new(self.space.guesses())[: max(self.effort.first // 10, count)]))
-        ranked = sorted(self._pool, key=lambda each: -each[0] - _TRUST * self.space.prior(each[1].point))
-        return [candidate for _, candidate in ranked[:count]]
+
+        def log_time(entry: Scored) -> float:
+            score, candidate = entry
+            return math.log(slowdown(candidate)) - score - _TRUST * self.space.prior(candidate.point)
+
+        return [candidate for _, candidate in sorted(self._pool, key=log_time)[:count]]
 
     def _explore(self, kept: list[Candidate], generations: int) -> None:
         guessed = [] if kept else self._replay(self._new(self.space.guesses())[:4])

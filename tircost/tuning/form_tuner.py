@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tvm
 
 from costmodel.seconds.cold_cache import with_fetching
+from tircost.graph.prefetching import is_prefetched
 from tircost.search.scoring import LearningScorer
 from tircost.search.strategy import Effort, Search
 from tircost.space.space import Candidate, Point, Space
@@ -18,6 +19,8 @@ from tircost.tuning.journal import Record
 _FAILURES, _WRONG_OUTPUTS = 4, 2
 # The log of how much a search may still gain after one trial. It falls with the root of their count.
 _ROOM = 0.6
+# A tile reads its panel in bursts, which get less than the memory's whole rate.
+_WAITING = 1.5
 
 
 class SearchContext(NamedTuple):
@@ -69,6 +72,19 @@ class FormTuner:
     def with_cold_weights(self, seconds: float) -> float:
         """A time on warm caches, as it will be among the other tasks. Forms differ in the size of their weights."""
         return float(with_fetching(seconds, self._fetching)) if math.isfinite(seconds) else seconds
+
+    def wait_for_weights(self, program: tvm.IRModule) -> float:
+        """What a program takes on top of that, unless it fetches its weights ahead."""
+        return _WAITING * self._fetching if self._fetching and not is_prefetched(program) else 0.0
+
+    def choose(self, count: int, hurry: bool = False) -> list[Candidate]:
+        """The model's choice and its next ones."""
+
+        def slowdown(candidate: Candidate) -> float:
+            wait = self.wait_for_weights(candidate.mod)
+            return 1 + wait / self.with_cold_weights(self.estimate) if wait else 1.0
+
+        return self.search.choose(count, hurry, slowdown)
 
     def guess(self) -> list[Candidate]:
         """Its rules' best guess, which takes no search and no model."""

@@ -101,6 +101,11 @@ class TaskTuner:
     def tuner_of(self, record: Record) -> FormTuner:
         return next(each for each in self.form_tuners if each.form is record.form)
 
+    def seconds_in_use(self, record: Record) -> float:
+        """A record's time, as it will be among the other tasks."""
+        form_tuner = self.tuner_of(record)
+        return form_tuner.with_cold_weights(record.seconds) + form_tuner.wait_for_weights(record.schedule.mod)
+
     def resume(self, records: Iterable[Record]) -> None:
         for record in records:
             self._note(record, None)

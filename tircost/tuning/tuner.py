@@ -179,7 +179,7 @@ def favourites(
 
     def favourite(tuner: TaskTuner) -> tuple[Any, str | None]:
         for form_tuner in tuner.by_estimate():
-            for candidate in form_tuner.search.choose(1):
+            for candidate in form_tuner.choose(1):
                 return candidate.mod, form_tuner.form.variant
         return None, None
 

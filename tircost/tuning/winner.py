@@ -90,7 +90,7 @@ class WinnerSelector:
     def fastest(self, tuner: TaskTuner, records: list[Record]) -> Record | None:
         """The fastest record that may be handed out. Those found wrong become failures, here and in the log."""
         timed = [each for each in records if each.schedule is not None and not each.failure]
-        for record in sorted(timed, key=lambda each: tuner.tuner_of(each).with_cold_weights(each.seconds)):
+        for record in sorted(timed, key=tuner.seconds_in_use):
             if record.verdict is None:
                 record.verdict = self._verdict(tuner, record.form, record.schedule)
             elif record.verdict is MATCHES:  # As it was measured.
@@ -177,7 +177,7 @@ class WinnerSelector:
             hurry = self.stop()
             count = _CHOICES if form_tuner is tuner.original else _VARIANT_CHOICES
             with self.stop.overtime():
-                chosen = form_tuner.search.choose(count, hurry)
+                chosen = form_tuner.choose(count, hurry)
             yield from ((form_tuner.form, each, form_tuner.space.last_resort) for each in chosen)
         reason = "only the plain schedule is left: the search found no other that is right"
         for rule in LAST_RESORTS:
