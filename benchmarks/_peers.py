@@ -9,14 +9,19 @@ from typing import Any
 import onnxruntime
 
 
-def _onnxruntime(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def _onnxruntime(
+    path: Path, inputs: dict[str, Any], threads: int, precision: str | None = None
+) -> Callable[[], Any]:
+    """It has no lower precision."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options)
     return lambda: session.run(None, inputs)
 
 
-def _openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def _openvino(
+    path: Path, inputs: dict[str, Any], threads: int, precision: str | None = None
+) -> Callable[[], Any]:
     """Unless it is told otherwise, it computes in bfloat16 on a CPU that has it."""
     sys.modules["openvino.tools.ovc"] = None  # Its converter reports each import to Intel, and is not needed.
     import openvino
@@ -24,7 +29,7 @@ def _openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], 
     options = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if precision else "f32",
         "ENABLE_CPU_PINNING": False,
     }
     request = openvino.Core().compile_model(str(path), "CPU", options).create_infer_request()

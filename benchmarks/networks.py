@@ -26,18 +26,24 @@ import tircost
 from tircost import frontends, predicting, targets
 
 
-def compare(path: Path, minutes: float, threads: int, folder: Path, predict: bool) -> dict[str, Any]:
+def compare(
+    path: Path, minutes: float, threads: int, folder: Path, predict: bool, precision: str | None
+) -> dict[str, Any]:
     budget = {"time_limit": 60 * minutes} if minutes else {"trials": 0}
     row: dict[str, Any] = {"network": path.stem}
     for build in ("build_s",) if minutes else ("build_s", "again_s"):
         start = time.monotonic()
-        result = tircost.tune_model(path, work_dir=folder / build, cores=threads, show=False, **budget)
+        result = tircost.tune_model(
+            path, work_dir=folder / build, cores=threads, precision=precision, show=False, **budget
+        )
         row[build] = time.monotonic() - start
     if result.matches is False:
         raise click.ClickException(f"the outputs of {path} differ, first at {result.first_difference}")
     library, inputs = result.load(), frontends.load(path, {}, {}).sample_inputs({}, 0)
     for name, peer in PEERS.items():
-        row[name], theirs = in_turns(lambda: library(inputs), peer(path, inputs, threads), threads, rounds=9)
+        row[name], theirs = in_turns(
+            lambda: library(inputs), peer(path, inputs, threads, precision), threads, rounds=9
+        )
     seconds = row[name] * theirs
     row |= {
         "faster_peer": max(map(row.get, PEERS)),
@@ -46,7 +52,9 @@ def compare(path: Path, minutes: float, threads: int, folder: Path, predict: boo
     }
     if predict:
         target = targets.resolve("native", threads)
-        guess = predicting.predict_network(path, target, costmodel.Ranker.pretrained(target), {}, {})
+        guess = predicting.predict_network(
+            path, target, costmodel.Ranker.pretrained(target), {}, {}, precision
+        )
         row["predicted_over_measured"] = guess.time.seconds / seconds
     return row | {"error": f"{result.relative_error:.0e}", "matches": result.matches}
 
@@ -58,12 +66,15 @@ def compare(path: Path, minutes: float, threads: int, folder: Path, predict: boo
 @click.option(
     "--predict", is_flag=True, help="Also compare `tircost predict`'s latency with the measured one."
 )
-def main(models: tuple[Path, ...], minutes: float, threads: int, predict: bool) -> None:
+@click.option("--precision", type=click.Choice(["bfloat16"]), help="For tircost and OpenVINO.")
+def main(
+    models: tuple[Path, ...], minutes: float, threads: int, predict: bool, precision: str | None
+) -> None:
     rows = []
     for path in models:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TIRCOST_CACHE_DIR"] = folder  # No earlier winner or calibration counts.
-            rows.append(compare(path, minutes, threads, Path(folder), predict))
+            rows.append(compare(path, minutes, threads, Path(folder), predict, precision))
         click.echo(rows[-1], err=True)
     table = pd.DataFrame(rows)
     click.echo(table.to_string(index=False, float_format="{:.2f}".format))
