@@ -97,7 +97,8 @@ def pack(source: Path, shard: Path, test: Path | None, share: float) -> None:
     unseen = rows.kernel[is_kept & ~shares_workload & ~in_folders(rows, other_shards)].drop_duplicates()
     is_tested = rows.kernel.isin(unseen.sample(round(share * rows.kernel.nunique()), random_state=0))
     write_shard(log.subset(is_kept & ~is_tested), source, shard)
-    write_shard(log.subset(is_tested), source, test)
+    if is_tested.any():
+        write_shard(log.subset(is_tested), source, test)
 
 
 @main.command()
