@@ -49,6 +49,7 @@ def test_the_feature_reference_is_current():
     assert page["PAGE"].read_text() == page["render"](), "run `make docs`"
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     build = [
         sys.executable,

@@ -37,6 +37,8 @@ def upgrade_features(features: pd.DataFrame) -> pd.DataFrame:
         features = _with_columns(features, _time_columns(features))
     if "card_ns" not in present and "estimated_ns" in features:
         features = _with_columns(features, _card_columns(features))
+    if "dots" not in present and "estimated_ns" in features:
+        features = _with_columns(features, pd.DataFrame({"dots": 0.0}, features.index))
     return features
 
 

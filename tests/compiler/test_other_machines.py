@@ -61,6 +61,7 @@ def test_a_library_for_arm_is_right_under_qemu(model, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
+@pytest.mark.slow
 def test_the_source_in_a_library_for_cuda_compiles(model, tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")  # It stops at the source, with a GPU too.
     result = tircost.tune_model(model, "nvidia/nvidia-a100", work_dir=tmp_path, bindings={"n": 8}, trials=0)

@@ -89,6 +89,7 @@ def test_a_wrong_schedule_is_named_and_an_earlier_library_stays(tune, tmp_path, 
         result.load()
 
 
+@pytest.mark.slow
 def test_where_outputs_are_noise_each_operator_is_compared(tune, monkeypatch):
     def with_cos(model, *rest, convert=frontend.from_onnx):
         model.graph.node[-1].op_type = "Cos"

@@ -54,6 +54,7 @@ def test_neighbouring_nests_with_like_names_stay_apart(ranker):
     assert len(shares) == 6 and 97 <= sum(shares) <= 103
 
 
+@pytest.mark.slow
 def test_a_tensorized_gpu_record_of_an_old_log(ranker):
     log = tuning_logs.read(OLD)
     row = json.loads((OLD / "cases.json").read_text()).index("sampled_tensor_cores")

@@ -14,6 +14,7 @@ def pictures(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_it_runs_and_is_committed_with_its_pictures(path):
     pytest.importorskip("nbclient")
     executed = runpy.run_path(str(FOLDER / "execute.py"))["execute"](path)

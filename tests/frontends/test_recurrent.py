@@ -37,6 +37,7 @@ def case_of(operator, rng):
     return onnx_models.Case(operator, model, [(given, [onnx_models.by_onnxruntime(model)(given)])], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_both_directions_stop_at_each_sequence_s_length():
     cases = [case_of(operator, np.random.default_rng(0)) for operator in LAYERS]
     assert onnx_models.outcomes(cases) == dict.fromkeys(LAYERS, ("right", ""))

@@ -69,6 +69,7 @@ def test_one_element_outside_the_sample_is_found_if_it_looks_unwritten(target):
         assert reference.difference([[wrong]], plain).startswith("1 of "), place
 
 
+@pytest.mark.slow
 def test_a_large_gpu_schedule_runs_here_for_a_sample_of_its_thread_blocks():
     a100, mod = targets.resolve("a100"), kernels.load("matmul:1024x1024x1536")
     schedule = Space(mod, a100).first()[0].schedule

@@ -38,6 +38,7 @@ def fault(gpu):
     return gpu.write_text
 
 
+@pytest.mark.slow
 def test_the_command_asks_the_gpu_and_checks_its_winner_there(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tircost.tuning.tuner.Effort", lambda: QUICK["effort"])
     done = cli("tune", KERNEL, "--target", "cuda", "--trials", 3, "--work-dir", tmp_path, "--json")

@@ -27,6 +27,7 @@ def test_all_three_in_stock_tune_tir_and_again_on_its_database(tmp_path, target)
 
 
 @pytest.mark.parametrize("ours", ["builder", "runner"])
+@pytest.mark.slow
 def test_each_half_works_with_stock_s_other_half(ours, tmp_path, target):
     quick = ms.runner.EvaluatorConfig(min_repeat_ms=1)
     if ours == "builder":

@@ -130,6 +130,7 @@ def test_the_budget_goes_to_the_task_with_most_to_gain(tmp_path, target, fixed):
     assert "symbolic" in symbolic.reason
 
 
+@pytest.mark.slow
 def test_with_no_valid_candidate_it_says_why(tmp_path, target, fixed):
     failing = fixed(
         outcome=lambda *_: Measurement(failure=Failure(FailureKind.BUILD_ERROR, "no such intrinsic"))
@@ -190,6 +191,7 @@ def test_a_terminal_gets_a_table(tmp_path, target, fixed, capsys, monkeypatch):
     assert all(word in shown for word in ("GFLOP/s", "failures", KERNEL, "\x1b["))
 
 
+@pytest.mark.slow
 def test_the_command_survives_kill_9_and_stops_at_ctrl_c(command, tmp_path, monkeypatch):
     # TVM and xgboost import these if they can, which would delay the first measurement.
     (slow := tmp_path / "slow").mkdir()

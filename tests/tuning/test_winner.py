@@ -252,6 +252,7 @@ def test_a_user_s_best_py_is_not_overwritten(workload, cli, tmp_path, monkeypatc
     assert (tmp_path / "best.py").read_text() == IN_PLACE
 
 
+@pytest.mark.slow
 def test_tuning_leaves_the_global_generators_alone(tmp_path):
     program = f"""
 import json, random, numpy as np

@@ -29,6 +29,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_cached_start_parses_nothing_and_own_imports_still_work():
     def run(code):
         root = Path(tuning_logs.__file__).parent.parent

@@ -127,6 +127,7 @@ def test_a_missing_scheduler_is_explained(cli, logs, tmp_path, monkeypatch):
     assert "no Dask scheduler answers" in result.stderr
 
 
+@pytest.mark.slow
 def test_training_on_a_cluster(cli, logs, tmp_path):
     """xgboost's workers listen on every interface, so this runs where loopback is the only one."""
     isolated = ["unshare", "--map-root-user", "--net"]

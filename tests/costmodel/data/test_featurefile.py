@@ -36,6 +36,7 @@ def test_training_from_the_file_replays_nothing_and_gives_the_same_model(cli, pa
     assert parquet.with_name("a").read_bytes() == parquet.with_name("b").read_bytes()
 
 
+@pytest.mark.slow
 def test_inputs_beyond_the_memory_limit_train_through_external_memory(parquet, monkeypatch):
     monkeypatch.setattr(matrix, "_BLOCK_BYTES", 50_000)
     made, external = [], xgboost.ExtMemQuantileDMatrix
@@ -53,6 +54,7 @@ def test_a_filtered_copy_is_read(parquet):
     assert len(Dataset.read(parquet, parquet)) == 48
 
 
+@pytest.mark.slow
 def test_a_reordered_or_joined_copy_holds_the_same_records(parquet):
     table, whole = pd.read_parquet(parquet), Dataset.read(parquet)
     shuffled = table.sample(frac=1, random_state=0)

@@ -31,6 +31,7 @@ def folder(printed, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_features_train_rank_and_eval(folder, printed, cli, tmp_path):
     assert cli("features", folder, "-o", tmp_path / "features.parquet").returncode == 0
     table = pd.read_parquet(tmp_path / "features.parquet")
