@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TORCH := .venv/torch-installed
 
-.PHONY: install demo test conformance test-lowest arm-runtime lint wheel docs models gpu-kit gpu-kit-results
+.PHONY: install demo test test-slow conformance test-lowest arm-runtime lint wheel docs models gpu-kit gpu-kit-results
 
 install: $(INSTALLED)
 
@@ -23,7 +23,11 @@ demo: $(INSTALLED)
 
 # Without bytecode, each process that a test starts would compile TVM's sources again.
 test: $(TORCH)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+# The notebooks, the wheel, Arm under qemu, and other tests that take ten seconds or so.
+test-slow: $(TORCH)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # All of ONNX's node tests and torch's op_db, and many random graphs. `make test` runs a slice of each.
 conformance: $(TORCH)

@@ -71,6 +71,7 @@ def test_another_precision_or_device_is_refused(options, words):
         tircost.tune("matmul:64x64x64", trials=0, **options)
 
 
+@pytest.mark.slow
 def test_predict_says_what_quantizing_would_gain(tmp_path, cli):
     weights = {"w": RNG.normal(size=(256, 256)).astype("float32")}
     model = saved(tmp_path, "(float[96, 256] x) => (float[96, 256] y) { y = MatMul(x, w) }", weights)

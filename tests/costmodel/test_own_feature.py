@@ -46,6 +46,7 @@ def test_a_new_or_changed_feature_replays_nothing_and_is_never_stale(logs, monke
     assert Ranker(params=QUICK).fit(first).inputs == plain.inputs
 
 
+@pytest.mark.slow
 def test_a_saved_model_holds_the_name_and_asks_for_the_code(logs, tmp_path):
     log, mine = tuning_logs.read(logs / "matmul_256"), defined(1)
     ranker = clone(Ranker(extra=[mine], params=QUICK)).fit(log).adapt(log)

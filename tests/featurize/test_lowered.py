@@ -149,6 +149,7 @@ def test_the_loops_of_a_tiled_matmul_come_back(target):
 @pytest.mark.parametrize(
     "spec, target", [(SPECS[0], "cpu"), (SPECS[2], "gpu"), ("matmul:32x32x64,dtype=float16", "gpu")]
 )
+@pytest.mark.slow
 def test_printed_text_gives_what_the_module_does(spec, target):
     stages = lowered(spec, target)
     for name in ("scheduled", "LowerOpaqueBlock", "UnrollLoop", "final"):

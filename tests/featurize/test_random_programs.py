@@ -137,6 +137,7 @@ SPECS = ["conv2d:1x7x7x4x8", "conv2d:1x9x9x3x8,layout=nchw,stride=2", "matmul:12
 
 @pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("spec", [*SPECS, "softmax:6x40"])
+@pytest.mark.slow
 def test_real_schedules_before_and_after_lowering(spec, target, check_exact):
     lowering = [
         *COMPACT,

@@ -68,6 +68,7 @@ def outputs_on_arm(module, inputs, driver):
         "transpose:19x45",
     ],
 )
+@pytest.mark.slow
 def test_neon_code_is_right(spec, driver):
     assert re.search(r"\bv\d+\.4s", checked_assembly(kernels.load(spec), targets.resolve(NEON), driver))
 
@@ -80,6 +81,7 @@ def test_neon_code_is_right(spec, driver):
         ("neoverse-v1", "dense:13x40x37,then=bias", "bfdot"),
     ],
 )
+@pytest.mark.slow
 def test_dot_products_are_right(cpu, spec, instruction, driver):
     kernel = at_precision(task_of(spec, None, {}), "bfloat16").mod
     assert instruction in checked_assembly(kernel, targets.resolve(NEON | {"mcpu": cpu}), driver)
