@@ -11,6 +11,7 @@ import featurize
 from costmodel import Ranker
 from tests.space.variants.test_algorithms import best_guess, integer_matmul, variants
 from tircost import kernels, targets
+from tircost.ir import weights
 from tircost.measure import MeasureContext
 from tircost.measure.building import compile_kernel
 from tircost.measure.checking import verdict_on
@@ -91,3 +92,12 @@ def test_the_model_takes_pairs_where_they_are_faster():
     stores = featurize.extract(program, ZEN5)
     assert (stores["dots"] * stores["executions"]).sum() == 192 * 512 * 512 / 2
     assert choice(XEON)[1] == choice(ZEN3)[1] == "wide-operands"
+
+
+@pytest.mark.parametrize("spec", ["dense:9x64x36", "conv2d:1x7x7x6x19"])
+def test_the_correction_for_constant_weights_is_made_once(spec):
+    kernel = kernels.load(f"{spec},dtype=int8,weights=constant,then=bias")
+    form = variants(kernel, ZEN5)["byte-quads"]
+    schedule = Space(form, ZEN5).first()[0].schedule
+    assert "dots_excess" in [each.name for each in weights.split(schedule.mod).each_call["main"].params]
+    assert verdict_on(MeasureContext(kernel, ZEN5), schedule, form=form).matches
