@@ -288,6 +288,19 @@ def test_attention_is_compiled_although_only_its_values_are_marked_as_dynamic(co
     assert compiler.library_calls == 1
 
 
+@pytest.mark.parametrize("correction", [1.5, -0.25, 1, 6])
+@pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
+def test_a_variance_over_a_size_that_varies_keeps_the_fraction_of_its_correction(correction, compiler):
+    def model(x):
+        return x.var(0, correction=correction)
+
+    fast = compiler(model)
+    for rows in (9, 5):
+        torch._dynamo.mark_dynamic(x := torch.randn(rows, 3), 0)
+        assert_close(fast(x), model(x))
+    assert compiler.library_calls == 2
+
+
 def test_bfloat16_is_torch_s_and_float16_and_empty_tensors_are_compiled(compiler):
     narrow, half = nn.Linear(4, 4).bfloat16(), nn.Linear(4, 4).half()
 

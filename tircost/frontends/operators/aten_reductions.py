@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tircost.frontends.operators import graph, reductions
+from tircost.frontends.operators.arithmetic import maximum
 from tircost.frontends.operators.reductions import Reduction
 from tircost.frontends.operators.table import movement, operator
 from tircost.frontends.operators.tensor import Tensor, listed
@@ -59,8 +60,8 @@ def variance_and_mean(
 ) -> list[Tensor]:
     axes = _axes(x, given)
     centred, centre = reductions.deviations(x, axes)
-    freedom = reductions.count(x, axes) - (1 if correction is None else correction)
-    freedom = max(freedom, 0) if isinstance(freedom, int | float) else graph.larger(freedom, 0)
+    count, correction = reductions.count(x, axes), 1 if correction is None else correction
+    freedom = max(count - correction, 0) if graph.is_static(count) else maximum(x.like(count) - correction, 0)
     variance = reductions.total(centred * centred, axes, keepdim) / freedom
     return [variance, centre.reshape(variance.shape)]
 

@@ -267,6 +267,8 @@ def vector(sizes: Sequence[Size]) -> Tensor:
 def scalar(value: Any, dtype: str) -> Tensor:
     """From a number or a size."""
     if tvm.ir.is_prim_expr(value):
+        if "float" in str(value.ty.dtype):
+            raise Unsupported("it computes a fraction from a size that varies")
         return vector([value]).reshape([]).astype(dtype)
     return constant(value, dtype)
 
