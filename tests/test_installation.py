@@ -22,6 +22,7 @@ def test_help_imports_no_tvm(command):
 
 @pytest.mark.parametrize("name, version", [("apache_tvm_ffi", "0.1.16"), ("apache_tvm", "0.26.0")])
 @pytest.mark.parametrize("arguments", [["doctor"], ["features", "matmul:8x8x8"], ["demo"]])
+@pytest.mark.slow
 def test_a_wrong_version_gets_the_fix(name, version, arguments, command, tmp_path):
     (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")

@@ -74,6 +74,7 @@ def test_a_mistake_gets_one_line(bad):
 @pytest.mark.parametrize(
     "target", [*sorted(tvm.target.Target.list_kinds()), "llvm -mtriple=riscv64-linux-gnu -mattr=+v"]
 )
+@pytest.mark.slow
 def test_each_kind_of_target_gives_a_checked_schedule_or_a_refusal(target, tmp_path):
     options = {"work_dir": tmp_path, "trials": 0, "effort": Effort(first=2, generations=0)}
     if target in ("composite", "ext_dev", "test", "trn"):

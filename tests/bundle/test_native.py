@@ -59,6 +59,7 @@ def test_results_become_a_log_that_stock_tvm_opens(bundle, run_py, cli, tmp_path
     assert (again["added"][0], again["already"][0], len(tuning_logs.read(tmp_path / "log"))) == (0, 5, 5)
 
 
+@pytest.mark.slow
 def test_rounds_never_repeat_a_candidate(bundle, run_py, cli, tmp_path):
     export = ("bundle", "export", DENSE, "--target", "native", "--cores", 1, "--json", "--candidates")
     log = tmp_path / "log"

@@ -49,6 +49,7 @@ def test_an_integer_with_another_use_is_not_taken_for_an_index(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["native", "nvidia/nvidia-a100"])
+@pytest.mark.slow
 def test_an_operator_that_tvm_imports_wrongly_is_named_and_no_library_is_left(
     cli, tmp_path, monkeypatch, target
 ):

@@ -71,6 +71,7 @@ def test_it_overwrites_no_log(cli, hostile):
     assert result.returncode == 2 and "also an input" in result.stderr
 
 
+@pytest.mark.slow
 def test_plots_take_and_return_axes(matmul, ranker):
     explanation = costmodel.explain(matmul, "worst", "best", ranker=ranker)
     axes = Figure().subplots(6)

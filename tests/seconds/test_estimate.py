@@ -153,6 +153,7 @@ def test_a_damaged_calibration_is_left_out(shipped, calibrate, text):
         assert shipped.estimate(tiled(64), ZEN).equals(before)
 
 
+@pytest.mark.slow
 def test_a_model_learns_a_slower_machine_once(shipped, samples, calibrate, tmp_path):
     data = Dataset.of(samples)
     slow = replace(data, records=data.records.assign(seconds=3 * data.records["seconds"], device="slow"))

@@ -83,6 +83,7 @@ def test_tune_with_no_gpu_says_how_to_use_a_bundle(cli, tmp_path):
         ("softmax:7x11", False),
     ],
 )
+@pytest.mark.slow
 def test_dlight_s_schedules_take_any_size_and_stock_replays_them(spec, is_padded):
     target = targets.resolve("a100")
     kernel = kernels.load(spec, target=target)

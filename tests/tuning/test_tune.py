@@ -161,6 +161,7 @@ def test_two_runs_cannot_share_a_directory(tmp_path, target, fixed):
 
 
 @pytest.mark.parametrize("spec", [*kernels.AWKWARD, "dense:8x16x16"])
+@pytest.mark.slow
 def test_awkward_kernels_tune_and_give_right_results(spec, tmp_path, target, fixed):
     result = tircost.tune(spec, target, work_dir=tmp_path, trials=2, effort=fixed()["effort"], show=False)
     assert result.checked

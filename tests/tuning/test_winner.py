@@ -104,6 +104,7 @@ def split(mod, factor=2, block="C"):
     ],
     ids=["accumulate", "in place", "prefix sum", "bare loop", "lookup"],
 )
+@pytest.mark.slow
 def test_an_odd_kernel_gets_a_right_schedule(text, right, trials, tmp_path, target):
     result = tircost.tune(module(text), target, work_dir=tmp_path, trials=trials, **QUICK)
     before, after = run(result)

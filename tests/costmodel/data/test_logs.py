@@ -86,6 +86,7 @@ def crash_on_row_2(chunk):
     return replayers._in_worker(chunk)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_bad_trace_costs_one_record(tmp_path, copy_log, model, monkeypatch):
     path = copy_log(tmp_path / "a", records=5) / "database_tuning_record.json"
     lines = path.read_text().splitlines()
