@@ -174,7 +174,7 @@ def is_dot_product(s: Stores) -> Column:
 def dot_instructions(s: Stores) -> Column:
     """Each as so many multiply-adds as take as long."""
     rate = np.where(s.float_other > 0, s.machine.dot_rate("float32"), s.machine.dot_rate("int32"))
-    return np.where(s.is_dot_product, 1.0, s.dots / s.lanes) / rate
+    return np.maximum(s.dots / s.lanes, np.where(s.is_dot_product, 1.0, 0.0)) / rate
 
 
 @Stores.derived

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import tvm
 
 import tircost
-from tests.space.running import assert_same, outputs
+from tests.space.running import AVX2, assert_same, outputs
 from tircost import frontends, targets
 from tircost.compiler import pipeline
+from tircost.ir.blocks import scratch_buffers
 from tircost.ir.tir import signature
 from tircost.measure.host_lowering import on_host
 from tircost.space.space import Space
@@ -122,6 +124,37 @@ def test_with_vnni_a_layer_is_one_nest_of_byte_products(tmp_path):
         program = last_form_s_guess(kernel, VNNI).mod
         assert "vpdpbusd" in program.script() and '5, 5, 32), "int32")' not in program.script()
         assert_same(outputs(on_host(program), kernel), outputs(kernel))
+    assert_standard(model, inputs, tmp_path)
+
+
+def two_matmuls(first, second):
+    """Dynamically quantized. The weights are each of two values, and the first row of data is all 255."""
+    text = """q, s, z = DynamicQuantizeLinear(x) a = MatMulInteger(q, v, z) b = MatMulInteger(q, w, z)
+        y = Concat<axis = 0>(a, b)"""
+    rng = np.random.default_rng(0)
+    v, w = (rng.choice(each, (35, 32)).astype("int8") for each in (first, second))
+    x = rng.integers(-5, 251, (7, 35)).astype("float32")
+    x[0], x[1, 0] = 250, -5
+    return model_of(text, {"x": x}, {"v": v, "w": w}), {"x": x}
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([-64, 64], {"byte-quads"}), ([-64, 65], {"int16-pairs"})],
+    ids=["both of seven bits", "the kernel also gets some that would saturate"],
+)
+def test_weights_of_seven_bits_are_multiplied_as_bytes_without_vnni(values, expected, tmp_path):
+    model, inputs = two_matmuls([-64, 64], values)
+    for target in (AVX2, targets.resolve("skylake-avx512", 1)):
+        tasks = pipeline.tasks_of(pipeline.fuse(network_of(model, tmp_path), target), target)
+        kernels = [each.mod for each in tasks if "matmul" in each.name]
+        assert {forms(each, target)[-1].variant for each in kernels} == expected
+        for kernel in kernels:
+            program = last_form_s_guess(kernel, target).mod
+            assert_same(outputs(on_host(program), kernel), outputs(kernel))
+            is_bytes = forms(kernel, target)[-1].variant == "byte-quads"
+            assert ("vpmaddubsw" in tvm.tirx.build(program, target).inspect_source("s")) == is_bytes
+            assert not any(each.name.startswith("matmul") for each in scratch_buffers(program["main"].body))
     assert_standard(model, inputs, tmp_path)
 
 

@@ -37,10 +37,12 @@ class CpuBackend(Backend):
             wide_operands,
             winograd,
         )
+        from tircost.space.variants.winograd.integers import IntegerWinograd
 
         return [
             winograd.Winograd(),
             dot_products.DotProducts(),
+            IntegerWinograd(),
             nibble_dot.NibbleDot(),
             int32_indices.Int32Indices(),
             separate_sums.SeparateSums(),
@@ -65,6 +67,7 @@ class CpuBackend(Backend):
             row_fusion,
             runtime_checks,
             scatters,
+            small_weights,
             standalone,
             tvm_passes,
             weight_packing,
@@ -91,6 +94,7 @@ class CpuBackend(Backend):
             attention_fusion.fuse_attention,
             tvm_passes.make_reshapes_views,
             precision.lower_precision,
+            small_weights.bound_small_weights,
             weight_packing.mark_weights,
             upper_bounds.mark_upper_bounds,
             Stage.TUNE,

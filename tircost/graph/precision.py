@@ -1,6 +1,5 @@
 """With `precision="bfloat16"`, a contraction rounds its float32 operands to that type. Its sums stay float32."""
 
-from math import prod
 from typing import Any
 
 import tvm
@@ -12,14 +11,11 @@ from _tircost_base.errors import TircostError
 from tircost.backend import backend_for
 from tircost.ir import bfloat16
 from tircost.ir.attributes import is_scheduled
-from tircost.ir.blocks import is_spatial
-from tircost.ir.expressions import constant_or, dtype_of, summand
+from tircost.ir.blocks import block_with, is_contraction
+from tircost.ir.expressions import dtype_of, summand
 from tircost.ir.rewrite import rewrite_kernels
-from tircost.ir.walk import variables_in
 
 _ATTRIBUTE = "tircost.precision"  # Of a network's `main`.
-# A shorter sum gains nothing, and is often no layer: a rotary embedding multiplies positions by frequencies.
-_FEWEST_TERMS = 16
 
 
 def check_precision(precision: str | None, target: tvm.target.Target) -> None:
@@ -31,36 +27,18 @@ def check_precision(precision: str | None, target: tvm.target.Target) -> None:
         )
 
 
-def _is_contraction(block: Any, operands: tuple[Any, Any]) -> bool:
-    """Both operands are summed along a dimension of their own, and one is used for several results.
-
-    That leaves out a depthwise convolution, and a sum of squares.
-    """
-    if not all(isinstance(each, tvm.ir.TensorLoad) and dtype_of(each) == "float32" for each in operands):
-        return False
-    summed = [axis for axis in block.iter_vars if not is_spatial(axis)]
-    shares_a_dimension = any(
-        constant_or(axis.dom.extent, None) != 1
-        and all(any(map(axis.var.same_as, each.indices)) for each in operands)
-        for axis in summed
-    )
-    is_long = prod(constant_or(axis.dom.extent, _FEWEST_TERMS) for axis in summed) >= _FEWEST_TERMS
-    first, second = (variables_in(list(each.indices)) for each in operands)
-    return shares_a_dimension and is_long and first != second
-
-
 def _rounding_operands(block: Any) -> Any:
     store = block.body
     term = summand(store) if block.init is not None and isinstance(store, tirx.BufferStore) else None
-    if not isinstance(term, tirx.Mul) or not _is_contraction(block, (term.a, term.b)):
+    if not isinstance(term, tirx.Mul) or not all(
+        isinstance(each, tvm.ir.TensorLoad) for each in (term.a, term.b)
+    ):
+        return block
+    if dtype_of(term) != "float32" or not is_contraction(block, (term.a, term.b)):
         return block
     total = tirx.BufferLoad(store.buffer, list(store.indices))
     product = bfloat16.rounded(term.a) * bfloat16.rounded(term.b)
-    body = tirx.BufferStore(store.buffer, total + product, list(store.indices))
-    return SBlock(
-        block.iter_vars, block.reads, block.writes, block.name_hint, body, block.init,
-        block.alloc_buffers, block.match_buffers, block.annotations,
-    )  # fmt: skip
+    return block_with(block, tirx.BufferStore(store.buffer, total + product, list(store.indices)))
 
 
 def in_bfloat16(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -29,10 +29,10 @@ def is_widened(value: Any) -> bool:
     )
 
 
-def before_rounding(value: Any) -> Any:
-    """The argument of `rounded`, or None for any other value."""
-    is_rounded = is_widened(value) and isinstance(value.value, tirx.Cast)
-    return value.value.value if is_rounded and dtype_of(value.value.value) == "float32" else None
+def rounded_load(value: Any) -> Any:
+    """The load that is the argument of `rounded`, or None for any other value."""
+    load = value.value.value if is_widened(value) and isinstance(value.value, tirx.Cast) else None
+    return load if isinstance(load, tvm.ir.TensorLoad) and dtype_of(load) == "float32" else None
 
 
 def bits_of(widened: Any) -> Any:

@@ -1,12 +1,17 @@
 """A kernel's blocks, their axes and their loop nests."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 from tvm import tirx
 from tvm.s_tir import SBlock, SBlockRealize
 
-from tircost.ir.walk import nodes
+from tircost.ir.expressions import constant_or
+from tircost.ir.walk import nodes, variables_in
+
+# A shorter sum is often no layer: a rotary embedding multiplies positions by frequencies.
+_FEWEST_TERMS = 16
 
 
 def blocks_of(func: tirx.PrimFunc) -> list[Any]:
@@ -25,6 +30,22 @@ def scratch_buffers(root: Any) -> list[Any]:
 
 def is_spatial(axis: tirx.IterVar) -> bool:
     return bool(axis.iter_type == tirx.IterVar.DataPar)
+
+
+def is_contraction(block: Any, operands: Sequence[Any]) -> bool:
+    """Whether two loads are summed along a dimension of their own, and one is used for several results.
+
+    That leaves out a depthwise convolution, and a sum of squares.
+    """
+    summed = [axis for axis in block.iter_vars if not is_spatial(axis)]
+    shares_a_dimension = any(
+        constant_or(axis.dom.extent, None) != 1
+        and all(any(map(axis.var.same_as, each.indices)) for each in operands)
+        for axis in summed
+    )
+    is_long = prod(constant_or(axis.dom.extent, _FEWEST_TERMS) for axis in summed) >= _FEWEST_TERMS
+    first, second = (variables_in(list(each.indices)) for each in operands)
+    return shares_a_dimension and is_long and first != second
 
 
 def statements_of(body: tirx.Stmt) -> list[Any]:
@@ -46,6 +67,14 @@ def root_with(func: tirx.PrimFunc, nests: Sequence[tirx.Stmt], scratch: Sequence
     root, body = func.body.block, in_sequence(nests)
     block = SBlock([], [], [], root.name_hint, body, alloc_buffers=scratch, annotations=root.annotations)
     return SBlockRealize([], True, block)
+
+
+def block_with(block: SBlock, body: tirx.Stmt, reads: Sequence[Any] | None = None) -> SBlock:
+    """The same block around another body, which may have other `reads`."""
+    return SBlock(
+        block.iter_vars, block.reads if reads is None else reads, block.writes, block.name_hint, body, block.init,
+        block.alloc_buffers, block.match_buffers, block.annotations,
+    )  # fmt: skip
 
 
 def loop_with(loop: tirx.For, body: tirx.Stmt) -> tirx.For:

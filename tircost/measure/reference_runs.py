@@ -13,8 +13,7 @@ from tircost.measure.host_runs import PlainKernel, reference_outputs
 from tircost.measure.measurer import QUICK_FLOPS, WHOLE_FLOPS, MeasureContext, Measurement, Settings
 from tircost.measure.worker_calls import GRACE_SECONDS, await_result
 from tircost.verify import samples
-from tircost.verify.compare import magnitude
-from tircost.verify.network_compare import distances
+from tircost.verify.network_compare import largest_error
 from tircost.verify.reference import Output, Reference, Request, Rounding, Run, as_sample, rounding_of
 from tircost.verify.verdict import Unchecked, Unrunnable
 
@@ -95,11 +94,7 @@ def relative_error(exact: MeasureContext, other: MeasureContext) -> float:
             (outputs,) = _running(context, rounding_of(context.mod), lambda: False)([Request(inputs, places)])
         return [as_sample(each)[1] for each in outputs]
 
-    pairs = zip(values(other), values(exact), strict=True)
-    return max(
-        float(distances(found, wanted).max(initial=0)) / (magnitude(wanted, 1) or 1)
-        for found, wanted in pairs
-    )
+    return max(share for _, share in map(largest_error, values(other), values(exact)))
 
 
 def checks_below(context: MeasureContext, settings: Settings) -> float:

@@ -62,13 +62,13 @@ class Search:
                 self._elite.append((seconds, Candidate(point, schedule, key)))
                 self._elite = sorted(self._elite, key=lambda each: each[0])[:_ELITE]
 
-    def propose(self, count: int, generations: int | None = None) -> list[Candidate]:
+    def propose(self, count: int) -> list[Candidate]:
         """Up to `count` candidates that were never proposed before; none once the space is used up."""
         kept, self._pool = [candidate for _, candidate in self._pool], []
         if self.space.is_guided:
             self._explore_guided(kept, count)
         else:
-            self._explore(kept, self.effort.generations if generations is None else generations)
+            self._explore(kept)
         if len(self._pool) < count:
             self._admit(list(islice(self.space.random(self._rng, self._known, self._stop), count)))
         elite = [candidate for _, candidate in self._elite]
@@ -90,7 +90,7 @@ class Search:
         if hurry:
             self.effort = Effort(first=8, generations=0)
         if not self.space.is_guided:
-            return self.propose(count, 4 * self.effort.generations)
+            return self.propose(count)
         self._admit(self._replay(self._new(self.space.guesses())[: max(self.effort.first // 10, count)]))
 
         def log_time(entry: Scored) -> float:
@@ -99,10 +99,10 @@ class Search:
 
         return [candidate for _, candidate in sorted(self._pool, key=log_time)[:count]]
 
-    def _explore(self, kept: list[Candidate], generations: int) -> None:
+    def _explore(self, kept: list[Candidate]) -> None:
         guessed = [] if kept else self._replay(self._new(self.space.guesses())[:4])
         self._admit(kept or guessed + self._breed(lambda: self.space.sample(self._rng), self.effort.first, 2))
-        for _ in range(generations):
+        for _ in range(self.effort.generations):
             self._admit(self._breed(self._offspring, self.effort.offspring, self.effort.screened))
         if self._elite:
             self._admit(self._breed(self._neighbour, self.effort.offspring, 3))

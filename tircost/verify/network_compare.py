@@ -26,6 +26,12 @@ def distances(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return np.where(differing(found, wanted, 0.0), np.nan_to_num(apart, nan=math.inf, posinf=math.inf), 0)
 
 
+def largest_error(found: np.ndarray, wanted: np.ndarray) -> tuple[float, float]:
+    """As it is, and as a share of the largest magnitude that is wanted."""
+    error = float(distances(found, wanted).max(initial=0))
+    return error, error / (magnitude(wanted, 1) or 1)
+
+
 def is_alike(found: np.ndarray, wanted: np.ndarray) -> bool:
     return (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
 

@@ -16,6 +16,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlock
 
+from tircost.ir.blocks import block_with
 from tircost.ir.expressions import dtype_of, intrinsic_name, summand
 from tircost.ir.walk import contains, substituted
 
@@ -211,11 +212,7 @@ class _Probe:
             each.var: tirx.Select(is_backwards, 2 * each.dom.min + each.dom.extent - 1 - each.var, each.var)
             for each in axes
         }
-        body = substituted(block.body, places)
-        return SBlock(
-            block.iter_vars, block.reads, block.writes, block.name_hint, body, block.init,
-            block.alloc_buffers, block.match_buffers, block.annotations,
-        )  # fmt: skip
+        return block_with(block, substituted(block.body, places))
 
 
 def probe(kernel: tvm.IRModule, terms: float, share: float) -> tvm.IRModule:

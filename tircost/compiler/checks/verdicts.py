@@ -14,8 +14,7 @@ from tircost.compiler.checks.harness import Harness, Run
 from tircost.compiler.fused_network import FusedNetwork
 from tircost.frontends.network import Arrays
 from tircost.tuning.task import Task
-from tircost.verify.compare import magnitude
-from tircost.verify.network_compare import Explanation, NetworkTolerance, distances, is_alike
+from tircost.verify.network_compare import Explanation, NetworkTolerance, is_alike, largest_error
 from tircost.verify.network_inputs import NetworkSample
 
 # It builds the library with no schedule at all. That is slow, and seldom needed.
@@ -54,8 +53,8 @@ def _errors(samples: Sequence[NetworkSample], runs: Sequence[Run]) -> Errors:
         for name, wanted in sample.outputs.items():
             if not is_alike(run.outputs[name], wanted):
                 return Errors(math.inf, math.inf)
-            error = float(distances(run.outputs[name], wanted).max(initial=0))
-            absolute, relative = max(absolute, error), max(relative, error / (magnitude(wanted, 1) or 1))
+            error, share = largest_error(run.outputs[name], wanted)
+            absolute, relative = max(absolute, error), max(relative, share)
     return Errors(absolute, relative)
 
 

@@ -12,8 +12,6 @@ from featurize.dots import DOTS, Dot
 from featurize.machines import machine
 from tircost.ir.expressions import intrinsic_name
 
-_BYTE_PAIRS = "llvm.x86.avx2.pmadd.ub.sw"
-
 
 def _wrapper_name(dot: Dot) -> str:
     return dot.intrinsic.replace(".", "_")
@@ -33,38 +31,41 @@ def annotations_for(dot: Dot) -> dict[str, str]:
     return {"pragma_import_llvm": source}
 
 
+def _call(dot: Dot, result: str, data: Any, weight: Any, *total: Any) -> Any:
+    kinds = (f"{kind.replace('int7', 'int8')}x{dot.lanes * dot.terms}" for kind in (dot.data, dot.weight))
+    operands = map(tirx.reinterpret, kinds, (data, weight))
+    return tirx.call_llvm_pure_intrin(result, dot.intrinsic, *total, *operands)
+
+
+def _sum_through_16_bits(quads: list[tuple[Any, Any]], dot: Dot) -> Any:
+    kind = f"int16x{2 * dot.lanes}"
+    halves = reduce(add, [_call(dot, kind, *each) for each in quads])
+    ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * dot.lanes)
+    return tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", dot.widener, halves, ones)
+
+
 def updated(dot: Dot, total: Any, data: Any, weight: Any) -> Any:
     """All three are vectors of 32-bit lanes."""
     result = f"{dot.total}x{dot.lanes}"
     if dot.data == "bfloat16":
         return tirx.call_pure_extern(result, _wrapper_name(dot), total, data, weight)
-    kinds = (f"{kind}x{dot.lanes * dot.terms}" for kind in (dot.data, dot.weight))
-    operands = map(tirx.reinterpret, kinds, (data, weight))
     if dot.accumulates:
-        return tirx.call_llvm_pure_intrin(result, dot.intrinsic, total, *operands)
-    return total + tirx.call_llvm_pure_intrin(result, dot.intrinsic, *operands)
+        return _call(dot, result, data, weight, total)
+    return total + (
+        _sum_through_16_bits([(data, weight)], dot) if dot.widener else _call(dot, result, data, weight)
+    )
 
 
 def dot_for_small_quads(target: tvm.target.Target) -> Dot | None:
     """The one that `sum_of_small_quads` takes."""
-    return next(
-        (each for each in machine(target).dots if each.weight == "int8" or each.feature == "avx2"), None
-    )
+    return next((each for each in machine(target).dots if each.weight in ("int8", "int7")), None)
 
 
 def sum_of_small_quads(quads: list[tuple[Any, Any]], dot: Dot) -> Any:
-    """Each pair has vectors of four bytes a lane: of 0 to 127, and signed. On AVX2 the sums must fit 16 bits."""
-    lanes = dot.lanes
-    total = tirx.Broadcast(0, lanes)
-    if dot.terms == 4:
-        return reduce(lambda before, each: updated(dot, before, *each), quads, total)
-    kinds = f"uint8x{4 * lanes}", f"int8x{4 * lanes}"
-    pairs = [
-        tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", _BYTE_PAIRS, *map(tirx.reinterpret, kinds, each))
-        for each in quads
-    ]
-    halves = tirx.reinterpret(f"int32x{lanes}", reduce(add, pairs))
-    return updated(dot, total, halves, tirx.Broadcast(0x00010001, lanes))
+    """Each pair has vectors of four bytes a lane: of 0 to 127, and signed. Without VNNI the sums must fit 16 bits."""
+    if dot.widener:
+        return _sum_through_16_bits(quads, dot)
+    return reduce(lambda before, each: updated(dot, before, *each), quads, tirx.Broadcast(0, dot.lanes))
 
 
 def _portable_byte_pairs(call: Any) -> Any:
@@ -92,11 +93,11 @@ def _callee(call: Any) -> str | None:
 def portable(call: Any) -> Any:
     """A call of one of these instructions in plain arithmetic, which any CPU runs. Any other call stays."""
     name = _callee(call)
-    if name == _BYTE_PAIRS:
-        return _portable_byte_pairs(call)
     dot = next((each for each in DOTS if name in (each.intrinsic, _wrapper_name(each))), None)
     if dot is None:
         return call
+    if dot.widener:
+        return _portable_byte_pairs(call)
     *_, data, weight = call.args
     products = [
         _term(data, dot.data, at, dot) * _term(weight, dot.weight, at, dot) for at in range(dot.terms)

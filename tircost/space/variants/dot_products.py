@@ -1,20 +1,19 @@
 """Products of small integers or of bfloat16, with an instruction that sums two or four into each 32-bit lane.
 
-Every sum of integers is exact. Without VNNI, x86 multiplies operands that are widened to 16 bits: its instruction
-on bytes, `pmaddubsw`, would saturate.
+Every sum of integers is exact. Without VNNI, x86 multiplies operands that are widened to 16 bits, unless the weights
+have only seven: its instruction on bytes, `pmaddubsw`, would saturate.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.s_tir.schedule import ScheduleError
 
-from featurize.dots import Dot
+from featurize.dots import RANGES, Dot
 from featurize.machines import machine
 from tircost.ir import bfloat16
 from tircost.ir.expressions import dtype_of
@@ -27,7 +26,6 @@ from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
 from tircost.space.variants.vector_epilogue import VectorOutput
 
-_SMALL_INTEGERS = "int8", "uint8", "int16", "uint16"
 _MAY_WRAP = tirx.Cast, tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift
 # What is added to bytes of the other signedness, so that they fit this type.
 _SHIFTS = {"int8": -128, "uint8": 128}
@@ -35,14 +33,14 @@ _NAMES = {"int8": "byte-quads", "uint8": "byte-quads", "int16": "int16-pairs", "
 
 
 def _is_within(value: Any, kind: str) -> bool:
-    bounds = tvm.sym.Analyzer().const_int_bound(value)
-    return bool(np.iinfo(kind).min <= bounds.min_value and bounds.max_value <= np.iinfo(kind).max)
+    bounds, (low, high) = tvm.sym.Analyzer().const_int_bound(value), RANGES[kind]
+    return bool(low <= bounds.min_value and bounds.max_value <= high)
 
 
 def _unknown_if_it_wraps(node: Any) -> Any:
     """TVM's bounds assume that no integer wraps around, so they take a uint8 cast to int8 to be positive."""
     kind = dtype_of(node)
-    if kind not in _SMALL_INTEGERS:
+    if kind not in RANGES:
         return node
     is_cast = isinstance(node, tirx.Cast)
     exact = node.value if is_cast else type(node)(node.a.astype("int64"), node.b.astype("int64"))
@@ -224,7 +222,7 @@ class _Product:
             rewriter.nest("dots_scatter", results, scatter),
             *([] if direct else [rewriter.nest("dots_crop", sizes([*outer, n]), crop)]),
         ]
-        return {stage: own} | (output.merged if output else {})
+        return output.placed(own) if output else {stage: own}
 
 
 def _sums_narrow_numbers(block: Any) -> bool:

@@ -109,7 +109,7 @@ def _nests(stage: Stage, rewriter: KernelRewriter, instruction: Dot) -> dict[Sta
         rewriter.nest(sums.name, [*results, chunks], multiply, summed=1),
         rewriter.nest("nibble_scatter", results, scatter),
     ]
-    return {stage: own} | output.merged
+    return output.placed(own)
 
 
 class NibbleDot(Variant):

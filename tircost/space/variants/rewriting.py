@@ -36,8 +36,9 @@ class KernelRewriter:
         self.stages = stages if all(each.can_peel for each in stages) else []
 
     def reads_only_weights(self, expression: Any) -> bool:
-        """Whether it reads nothing but layout-free weights."""
-        return buffers_read(expression) <= set(layout_free_buffers(self.schedule.mod["main"]))
+        """Whether it reads nothing but layout-free weights, and what is made of them beforehand."""
+        made = [each.write.buffer for each in self.stages if each.is_precomputed]
+        return buffers_read(expression) <= {*layout_free_buffers(self.schedule.mod["main"]), *made}
 
     @property
     def is_addressable(self) -> bool:

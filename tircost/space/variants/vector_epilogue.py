@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tircost.ir.expressions import dtype_of, operator_name
 from tircost.ir.walk import positions_used, substituted
-from tircost.space.rules.analysis.stages import Stage, epilogue_of
+from tircost.space.rules.analysis.stages import Stage, map_of_results
 from tircost.space.variants.rewriting import KernelRewriter
 
 _BINARY = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min)
@@ -49,7 +49,7 @@ def _has_indices(access: Any, variables: Sequence[Any]) -> bool:
 
 def _vector_epilogue(summing: Stage, rewriter: KernelRewriter) -> Stage | None:
     """The sum's epilogue, if it reads each result in its own place, and does plain arithmetic."""
-    user = epilogue_of(rewriter.schedule, summing, rewriter.stages)
+    user = map_of_results(rewriter.schedule, summing, rewriter.stages)
     if user is None or user.is_compound:
         return None
     (own,), store = user.reads_of(summing.write.buffer), user.node.body
@@ -61,13 +61,12 @@ class VectorOutput:
     """Writes a stage's results a vector at a time, through its epilogue if that can be merged."""
 
     def __init__(self, summing: Stage, rewriter: KernelRewriter, lanes: int) -> None:
-        self._sums, self._lanes = summing.write.buffer, lanes
+        self._summing, self._sums, self._lanes = summing, summing.write.buffer, lanes
         self._epilogue = _vector_epilogue(summing, rewriter)
 
-    @property
-    def merged(self) -> dict[Stage, list[Any]]:
-        """For `KernelRewriter.replacing`: the epilogue, which needs no nest of its own."""
-        return {} if self._epilogue is None else {self._epilogue: []}
+    def placed(self, nests: list[Any]) -> dict[Stage, list[Any]]:
+        """For `KernelRewriter.replacing`. The sum's nests go where its epilogue was, after all else that it reads."""
+        return {self._summing: [], self._epilogue or self._summing: nests}
 
     def store(self, place: Sequence[Any], total: Any) -> tuple[Any, list[Any], Any]:
         """The buffer, the indices and the value for `total`, the vector of sums that starts at `place`."""

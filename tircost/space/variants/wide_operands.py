@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tircost.ir import bfloat16
-from tircost.ir.blocks import loop_nests
+from tircost.ir.blocks import block_with, loop_nests
 from tircost.ir.expressions import dtype_of
 from tircost.ir.walk import buffers_read, contains, nodes
 from tircost.space.rules.analysis.stages import Access, Stage
@@ -23,9 +23,7 @@ def converted_load(value: Any) -> Any:
     """The load that a float32 value widens, or rounds to bfloat16. It is None for any other value."""
     if not isinstance(value, tirx.Cast) or dtype_of(value) != _WIDE or dtype_of(value.value) not in _NARROW:
         return None
-    unrounded = bfloat16.before_rounding(value)
-    load = value.value if unrounded is None else unrounded
-    return load if isinstance(load, tvm.ir.TensorLoad) else None
+    return value.value if isinstance(value.value, tvm.ir.TensorLoad) else bfloat16.rounded_load(value)
 
 
 def _type_of_copy(rewriter: KernelRewriter, stage: Stage, read: Access) -> str | None:
@@ -71,15 +69,7 @@ def _nests(rewriter: KernelRewriter, stage: Stage, own: tirx.Stmt) -> list[tirx.
             if each.source in copies
         ]
         reads = [each for each in (*block.reads, *regions) if each.source in loaded]
-        return tvm.s_tir.SBlock(
-            block.iter_vars,
-            reads,
-            block.writes,
-            block.name_hint,
-            body,
-            block.init,
-            annotations=block.annotations,
-        )
+        return block_with(block, body, reads)
 
     return [*nests, tvm_ffi.structural_map(own, (tvm.s_tir.SBlock, with_regions))] if nests else []
 

@@ -276,18 +276,21 @@ def is_argument(schedule: Any, buffer: Any) -> bool:
     return any(map(buffer.same_as, schedule.mod["main"].params))
 
 
-def epilogue_of(schedule: Any, stage: Stage, stages: list[Stage]) -> Stage | None:
-    """The map that alone reads a reduction's results, each once, and could run as soon as they are there."""
+def map_of_results(schedule: Any, stage: Stage, stages: list[Stage]) -> Stage | None:
+    """The map that alone reads a reduction's results, each once."""
     users = readers(stage, stages)
     if len(users) != 1 or is_argument(schedule, stage.write.buffer):
         return None
     (user,) = users
     once = user.points == stage.write.size and len(user.reads_of(stage.write.buffer)) == 1
-    # Whatever else it reads must be there before the sums are.
+    return None if user.reduces or user.guarded_axes or user.select_axes or not once else user
+
+
+def epilogue_of(schedule: Any, stage: Stage, stages: list[Stage]) -> Stage | None:
+    """That map, if all else that it reads is there before the results are."""
+    user = map_of_results(schedule, stage, stages)
     later = [each.write.buffer for each in stages[stages.index(stage) + 1 :]]
-    if user.reduces or user.guarded_axes or user.select_axes or not once or any(map(user.reads_of, later)):
-        return None
-    return user
+    return None if user is None or any(map(user.reads_of, later)) else user
 
 
 def factors(stage: Stage) -> tuple[Any, Any] | None:

@@ -158,7 +158,9 @@ def arrange(nest: Nest, machine: Machine, choose: Choose, groups: bool = False) 
         vectors, loop = nest.split(loop, lanes)
         inner.append(vectors)
     elif extent > lanes:
-        width = lanes if unrolled or lanes == 1 or extent < 4 * lanes else lanes * choose("vectors")
+        # A step that meets the edge of a padding is done one element at a time.
+        is_narrow = unrolled or lanes == 1 or extent < 4 * lanes or lane in stage.guarded_axes
+        width = lanes if is_narrow else lanes * choose("vectors")
         steps, loop = nest.split(loop, width if stage.can_peel or extent % width == 0 else lanes)
         nest.order([steps, *inner])
         if unrolled:

@@ -5,7 +5,11 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
+from tvm import tirx
+
 from featurize.machines import Machine
+from tircost.ir.expressions import is_constant
+from tircost.ir.walk import contains
 from tircost.space.knobs import ceil_div
 from tircost.space.rules.analysis.stages import Access, Axis, Part, Stage
 
@@ -169,6 +173,7 @@ def options(stage: Stage, machine: Machine, is_weight: IsWeight) -> list[tuple[f
     registers = machine.vector_registers
     if "int" in str(stage.write.buffer.dtype):
         registers -= 1  # A product of integers takes a register before it is added.
+        registers -= contains(stage.node.body, tirx.Broadcast, lambda each: is_constant(each.value))
     for lane in stage.spatial:
         if lane in stage.guarded_axes or any(read.strides[lane] is None for read in stage.reads):
             continue

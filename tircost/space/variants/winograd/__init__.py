@@ -9,19 +9,14 @@ a square is found by its outputs, and is computed again by the definition: see `
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import tvm
-from tvm import tirx
 
 from featurize.machines import machine
-from tircost.ir.expressions import constant_or
-from tircost.ir.walk import contains
-from tircost.space.rules.analysis.stages import Stage
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
-from tircost.space.variants.winograd.matching import epilogue_of, match_convolution
-from tircost.space.variants.winograd.transforms import POINTS, WINDOW
+from tircost.space.variants.winograd.matching import epilogue_of, float_in, has_window, match_convolution
+from tircost.space.variants.winograd.transforms import POINTS
 from tircost.space.variants.winograd.writer import Writer
 
 _MOST_EXTRA_PRODUCTS = 1.5  # The smaller square has smaller weights too, which may make up for these.
@@ -33,15 +28,11 @@ class Winograd(Variant):
     def functions(
         self, kernel: tvm.IRModule, target: tvm.target.Target
     ) -> Iterator[tuple[str, tvm.IRModule]]:
-        def has_window(block: Any) -> bool:
-            summed = [each for each in block.iter_vars if each.iter_type == tirx.IterVar.CommReduce]
-            return sum(constant_or(each.dom.extent, None) == WINDOW for each in summed) >= 2
-
-        if not contains(kernel["main"].body, tvm.s_tir.SBlock, has_window):
+        if not has_window(kernel, "float32"):
             return
         rewriter = KernelRewriter(kernel, target)
         for stage in rewriter.stages:
-            found = match_convolution(stage)
+            found = match_convolution(stage, float_in)
             if found is None:
                 continue
             epilogue = epilogue_of(rewriter, stage)
@@ -50,8 +41,6 @@ class Winograd(Variant):
             for side, writer in writers.items():
                 if writer.products > _MOST_EXTRA_PRODUCTS * fewest:
                     continue
-                writer.write(epilogue)
-                merged: dict[Stage, list[Any]] = {epilogue.stage: []} if epilogue else {}
-                if rewriter.is_addressable:
-                    yield f"{self.name}-{side}", rewriter.replacing({stage: writer.nests} | merged)
+                if (written := writer.written(epilogue)) is not None:
+                    yield f"{self.name}-{side}", written
             return

@@ -1,5 +1,6 @@
 """Finds a 3x3 convolution of stride 1 in a stage, in any layout, and the epilogue that follows it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tvm
@@ -7,7 +8,8 @@ import tvm_ffi
 from tvm import tirx
 
 from tircost.ir import bfloat16
-from tircost.ir.expressions import dtype_of
+from tircost.ir.blocks import is_spatial, reduction_blocks
+from tircost.ir.expressions import constant_or, dtype_of
 from tircost.ir.walk import positions_used
 from tircost.space.rules.analysis.stages import Stage, factors, is_argument, readers
 from tircost.space.variants.rewriting import KernelRewriter
@@ -28,15 +30,27 @@ class Convolution(NamedTuple):
     columns: tuple[int, int]
 
 
-def _load_of(factor: Any) -> Any:
+def has_window(kernel: tvm.IRModule, dtype: str) -> bool:
+    """A quick test of whether it may have a convolution with sums of that type."""
+    return any(
+        str(block.writes[0].source.dtype) == dtype
+        and sum(
+            not is_spatial(each) and constant_or(each.dom.extent, None) == WINDOW for each in block.iter_vars
+        )
+        >= 2
+        for block in reduction_blocks(kernel["main"])
+        if block.writes
+    )
+
+
+def float_in(factor: Any) -> Any:
     """None unless it is a float32 that is loaded, or a loaded one that is rounded."""
-    unrounded = bfloat16.before_rounding(factor)
-    load = factor if unrounded is None else unrounded
-    return load if isinstance(load, tvm.ir.TensorLoad) and dtype_of(load) == "float32" else None
+    is_loaded = isinstance(factor, tvm.ir.TensorLoad) and dtype_of(factor) == "float32"
+    return factor if is_loaded else bfloat16.rounded_load(factor)
 
 
-def _match(stage: Stage, *sides: Any) -> Convolution | None:
-    data, weight = map(_load_of, sides)
+def _match(stage: Stage, load_in: Callable[[Any], Any], *sides: Any) -> Convolution | None:
+    data, weight = map(load_in, sides)
     if data is None or weight is None:
         return None
     variables = [stage.variables[axis.parts[0].variable] for axis in stage.axes]
@@ -73,11 +87,12 @@ def _match(stage: Stage, *sides: Any) -> Convolution | None:
     return Convolution(sides[0], sides[1], batch, filters[0], channels[0], *sorted(windows))
 
 
-def match_convolution(stage: Stage) -> Convolution | None:
+def match_convolution(stage: Stage, load_in: Callable[[Any], Any]) -> Convolution | None:
+    """`load_in` gives the load in a factor, or None for a factor of another kind."""
     sides = factors(stage)
     if sides is None:
         return None
-    return _match(stage, *sides) or _match(stage, *sides[::-1])
+    return _match(stage, load_in, *sides) or _match(stage, load_in, *sides[::-1])
 
 
 class Epilogue(NamedTuple):

@@ -8,6 +8,8 @@ from typing import Any
 
 from tvm import tirx
 
+from tircost.ir.expressions import dtype_of
+
 WINDOW = 3
 # The finite points at which polynomials are evaluated, by the side of the square of outputs.
 POINTS = {4: (0, 1, -1, 2, -2), 2: (0, 1, -1)}
@@ -37,6 +39,10 @@ def transform_matrices(side: int) -> tuple[Matrix, Matrix, Matrix]:
     return data, [*weights, [Fraction(power == WINDOW - 1) for power in range(WINDOW)]], back
 
 
+def _scaled(value: Any, factor: Fraction) -> Any:
+    return value * tirx.const(int(factor) if factor.denominator == 1 else float(factor), dtype_of(value))
+
+
 def _combined(terms: list[tuple[Fraction, Any]]) -> tuple[Fraction, Any]:
     """A weighted sum, as a factor and an expression whose first term needs no multiplication."""
     (first, total), *rest = sorted(terms, key=lambda each: abs(each[0]) != 1)
@@ -47,7 +53,7 @@ def _combined(terms: list[tuple[Fraction, Any]]) -> tuple[Fraction, Any]:
         elif ratio == -1:
             total = total - value
         else:
-            total = value * float(ratio) + total
+            total = _scaled(value, ratio) + total
     return first, total
 
 
@@ -60,7 +66,7 @@ def row_times(matrix: Matrix, row: Any, term: Callable[[int], Any], pairs: Seque
     for weights in matrix:
         groups = [[(weights[at], term(at)) for at in pair if weights[at]] for pair in pairs]
         factor, total = _combined([_combined(group) for group in groups if group])
-        sums.append(total if factor == 1 else total * float(factor))
+        sums.append(total if factor == 1 else _scaled(total, factor))
     return reduce(
         lambda rest, at: tirx.Select(row == at, sums[at], rest), range(len(sums) - 2, -1, -1), sums[-1]
     )

@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from featurize.machines import Machine
+from tircost.ir.expressions import dtype_of
 from tircost.ir.nests import compound_nest
 from tircost.ir.walk import substituted
 from tircost.space.knobs import ceil_div, divisors
@@ -35,6 +36,9 @@ def _strip_rows(height: int, width: int, side: int, channels: int, filters: int,
 class Writer:
     """Writes the blocks for one convolution and one side of the square."""
 
+    operand_type, sum_type = "float32", "float32"
+    weight_scale = 1  # A factor on the matrix that transforms the weights.
+
     def __init__(
         self, rewriter: KernelRewriter, stage: Stage, found: Convolution, side: int, facts: Machine
     ) -> None:
@@ -47,7 +51,7 @@ class Writer:
         self._lanes = min(facts.vector_bytes // 4, LEAST_CHANNELS)
         self._outer = [*(stage.extents[at] for at in found.batch), self._height // self._rows]
         self._tiles = [ceil_div(self._rows, side), ceil_div(self._width, side)]
-        self.nests: list[Any] = []
+        self._nests: list[Any] = []
 
     @property
     def products(self) -> int:
@@ -64,13 +68,16 @@ class Writer:
     ) -> Any:
         """A buffer for each strip. `value` takes the strip's place and the axes, which `order` lays out."""
         count, order = len(self._outer), order or range(len(extents) - summed)
-        buffer = self._rewriter.buffer(name, [*self._outer, *(extents[at] for at in order)], "float32")
+        dtype = dtype_of(
+            value([tirx.Var("strip", "int32")] * count, *[tirx.Var("at", "int32")] * len(extents))
+        )
+        buffer = self._rewriter.buffer(name, [*self._outer, *(extents[at] for at in order)], dtype)
 
         def store(*axes: Any) -> tuple[Any, list[Any], Any]:
             strip, own = axes[:count], axes[count:]
             return buffer, [*strip, *(own[at] for at in order)], value(strip, *own)
 
-        self.nests.append(self._rewriter.nest(name, [*self._outer, *extents], store, summed))
+        self._nests.append(self._rewriter.nest(name, [*self._outer, *extents], store, summed))
         return lambda strip, *place: tirx.BufferLoad(buffer, [*strip, *map(tirx.convert, place)])
 
     def _pixel(self, strip: Sequence[Any], row: Any, column: Any, channel: Any) -> Any:
@@ -80,10 +87,14 @@ class Writer:
             found.columns[0]: column,
             found.channels: channel,
         }
-        load = self._at(found.data, place | dict(zip(found.batch, strip, strict=False)))
+        load = self._at(found.data, place | dict(zip(found.batch, strip, strict=False))).astype(
+            self.operand_type
+        )
         ends = [(row, self._rows), (column, self._width)]
         inside = [index < size + WINDOW - 1 for index, size in ends if size % self._side]
-        return tirx.if_then_else(tirx.all(*inside), load, tirx.const(0, "float32")) if inside else load
+        return (
+            tirx.if_then_else(tirx.all(*inside), load, tirx.const(0, self.operand_type)) if inside else load
+        )
 
     def _weights(self, matrix: Matrix) -> tuple[Any, Any]:
         """Their buffers with the filters last, before the transform and after it."""
@@ -91,13 +102,13 @@ class Writer:
         once, singly = rewriter.reads_only_weights(found.weight), [(0, 2), (1,)]
         sizes = [self._channels, self._filters]
         taps, half, whole = (
-            rewriter.buffer(f"winograd_{name}", [*shape, *sizes], "float32")
+            rewriter.buffer(f"winograd_{name}", [*shape, *sizes], self.operand_type)
             for name, shape in (("taps", (3, 3)), ("half_weights", (span, 3)), ("weights", (span, span)))
         )
 
         def tap(c: Any, i: Any, j: Any, k: Any) -> Any:
             place = {found.channels: c, found.filters: k, found.rows[1]: i, found.columns[1]: j}
-            return taps, [i, j, c, k], self._at(found.weight, place)
+            return taps, [i, j, c, k], self._at(found.weight, place).astype(self.operand_type)
 
         def down(c: Any, a: Any, j: Any, k: Any) -> Any:
             return half, [a, j, c, k], row_times(matrix, a, lambda i: taps[i, j, c, k], singly)
@@ -107,15 +118,16 @@ class Writer:
 
         for buffer, store in ((taps, tap), (half, down), (whole, along)):
             extents = [self._channels, *map(int, buffer.shape[:2]), self._filters]
-            self.nests.append(rewriter.nest(buffer.name, extents, store, once=once))
+            self._nests.append(rewriter.nest(buffer.name, extents, store, once=once))
         return taps, whole
 
-    def write(self, epilogue: Epilogue | None) -> None:
+    def written(self, epilogue: Epilogue | None) -> tvm.IRModule | None:
+        """The kernel with these blocks, or None if their buffers are too large."""
         side, span, tiles = self._side, self._side + 2, self._tiles
         channels, filters = self._channels, self._filters
         into, of_weights, back = transform_matrices(side)
         parities = [range(0, span, 2), range(1, span, 2)]
-        taps, u = self._weights(of_weights)
+        taps, u = self._weights([[self.weight_scale * each for each in row] for row in of_weights])
         x = self._step("winograd_data", [*(each * side + 2 for each in tiles), channels], self._pixel)
         half = self._step(
             "winograd_half_in",
@@ -133,10 +145,15 @@ class Writer:
         m = self._step(
             "winograd_products",
             [span, span, *tiles, filters, channels],
-            lambda s, a, b, y, z, k, c: v(s, a, b, y, z, c) * u[a, b, c, k],
+            lambda s, a, b, y, z, k, c: (
+                v(s, a, b, y, z, c).astype(self.sum_type) * u[a, b, c, k].astype(self.sum_type)
+            ),
             summed=1,
         )
         self._write_out(self._squares(back, m, x, taps), epilogue)
+        merged: dict[Stage, list[Any]] = {epilogue.stage: []} if epilogue else {}
+        rewriter = self._rewriter
+        return rewriter.replacing({self._stage: self._nests} | merged) if rewriter.is_addressable else None
 
     def _squares(self, back: Matrix, products: Load, data: Load, taps: Any) -> Load:
         """Each square of outputs is transformed back, tested, and computed plainly if it fails the test."""
@@ -161,7 +178,7 @@ class Writer:
             # TVM gives threads to a block only if a single block directly inside it writes its results.
             return [compound_nest("winograd_guarded", [], lambda: both)]
 
-        self.nests.append(compound_nest("winograd_square", [*self._outer, *self._tiles, 1], steps))
+        self._nests.append(compound_nest("winograd_square", [*self._outer, *self._tiles, 1], steps))
         return lambda strip, *place: tirx.BufferLoad(out, [*strip, *place])
 
     def _write_out(self, out: Any, epilogue: Epilogue | None) -> None:
@@ -181,4 +198,4 @@ class Writer:
             return node.buffer, [self._at(substituted(index, names), place) for index in node.indices], value
 
         extents = [*self._outer, self._rows, self._width, self._filters]
-        self.nests.append(self._rewriter.nest("winograd_result", extents, store))
+        self._nests.append(self._rewriter.nest("winograd_result", extents, store))

@@ -1,0 +1,81 @@
+"""Winograd's smaller square for a convolution of bytes, where the CPU multiplies 16-bit integers.
+
+With the weights' transform doubled, every coefficient is whole. So the result is four times the exact one, and
+needs no test for outliers.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from featurize.machines import machine
+from tircost.ir.expressions import dtype_of
+from tircost.ir.walk import nodes
+from tircost.space.variants.dot_products import DotProducts
+from tircost.space.variants.rewriting import KernelRewriter
+from tircost.space.variants.variant import Variant
+from tircost.space.variants.winograd.matching import epilogue_of, has_window, match_convolution
+from tircost.space.variants.winograd.transforms import Matrix, row_times
+from tircost.space.variants.winograd.writer import Load, Writer
+
+_SIDE = 2
+# Four bytes make a pixel of the transformed data, and at most 64 of the weights' go into the sums of one output.
+_GROWTH = 4 * 64
+
+
+def _largest(factor: Any) -> int:
+    bounds = tvm.sym.Analyzer().const_int_bound(factor)
+    return int(max(-bounds.min_value, bounds.max_value))
+
+
+def _byte_in(factor: Any) -> Any:
+    """The one load in a factor that is a byte, widened to 32 bits."""
+    loads = nodes(factor, tvm.ir.TensorLoad)
+    is_widened = isinstance(factor, tirx.Cast) and dtype_of(factor) == "int32"
+    return (
+        loads[0] if is_widened and dtype_of(factor.value) in ("int8", "uint8") and len(loads) == 1 else None
+    )
+
+
+class _IntegerWriter(Writer):
+    operand_type, sum_type, weight_scale = "int16", "int32", 2
+
+    def _squares(self, back: Matrix, products: Load, data: Load, taps: Any) -> Load:
+        span, opposites = _SIDE + 2, [(0,), (1, 2), (3,)]
+
+        def down(strip: Any, y: Any, z: Any, i: Any, b: Any, k: Any) -> Any:
+            return row_times(back, i, lambda a: products(strip, a, b, y, z, k), opposites)
+
+        def along(strip: Any, y: Any, z: Any, i: Any, j: Any, k: Any) -> Any:
+            return row_times(back, j, lambda b: half(strip, y, z, i, b, k), opposites) >> 2
+
+        half = self._step("winograd_half_out", [*self._tiles, _SIDE, span, self._filters], down)
+        out = self._step("winograd_out", [*self._tiles, _SIDE, _SIDE, self._filters], along, (0, 2, 1, 3, 4))
+        return lambda strip, row, column, k: out(
+            strip, row // _SIDE, row % _SIDE, column // _SIDE, column % _SIDE, k
+        )
+
+
+class IntegerWinograd(Variant):
+    name, exact = "winograd-int16", True
+
+    def functions(
+        self, kernel: tvm.IRModule, target: tvm.target.Target
+    ) -> Iterator[tuple[str, tvm.IRModule]]:
+        kinds = {each.weight for each in machine(target).dots}
+        if "int16" not in kinds or "int8" in kinds or not has_window(kernel, "int32"):
+            return
+        rewriter = KernelRewriter(kernel, target)
+        for stage in rewriter.stages:
+            found = match_convolution(stage, _byte_in)
+            if found is None:
+                continue
+            largest_term = _largest(found.data) * _largest(found.weight)
+            if _GROWTH * stage.extents[found.channels] * largest_term >= 2**31:
+                continue
+            writer = _IntegerWriter(rewriter, stage, found, _SIDE, machine(target))
+            if (written := writer.written(epilogue_of(rewriter, stage))) is not None:
+                yield from ((self.name, each) for _, each in DotProducts().functions(written, target))
+            return
