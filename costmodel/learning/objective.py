@@ -18,6 +18,8 @@ _FOCUS, _LEAST_WEIGHT = 0.5, 0.15
 _FAILED, _CUT_SHORT, _TIMED = np.arange(3, dtype=np.float32)
 _GROUPS_FOR_DEPTH = {5: 0, 6: 50, 7: 400}  # The fewest that trees of each depth need.
 RATE = 0.05  # The share of its own step that each tree takes.
+# For the pretrained CPU model. The large errors on poor schedules would drown the small ones among near-best ones.
+CPU_PARAMS = {"huber_slope": 0.06, "min_child_weight": 4}
 
 
 def labels(seconds: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

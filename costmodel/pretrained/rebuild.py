@@ -8,6 +8,7 @@ import pandas as pd
 
 import tuning_logs
 from costmodel import Dataset, Ranker
+from costmodel.learning.objective import CPU_PARAMS
 from costmodel.learning.provenance import CPU_KINDS, PRETRAINED, target_fields
 from featurize.cpus import typical
 from tuning_logs.store.log import GROUP
@@ -29,8 +30,6 @@ _MEASURED_RATES = {
         "memory_gbs": 19.0,
     }
 }
-# Most CPU records are random schedules of stock's, whose large errors would drown the small ones of our own space.
-_CPU_PARAMS = {"huber_slope": 0.06, "min_child_weight": 4}
 _GPU_PARAMS = {"huber_slope": 0.1}  # Where nvcc surprises us the error is large, and teaches little.
 
 
@@ -47,7 +46,7 @@ def trained(log: tuning_logs.Log, show_progress: bool = False) -> Ranker:
     data = Dataset.of(log, show_progress=show_progress)
     data = replace(data, records=data.records.assign(seconds=undisturbed_seconds(log).to_numpy()))
     is_cpu = target_fields(log.records["target"].iloc[0])["kind"] in CPU_KINDS
-    ranker = Ranker(params=_CPU_PARAMS if is_cpu else _GPU_PARAMS).fit(data, show_progress=show_progress)
+    ranker = Ranker(params=CPU_PARAMS if is_cpu else _GPU_PARAMS).fit(data, show_progress=show_progress)
     ranker.params = None  # Or they would apply to its adaptation too.
     time_model = ranker._time_model
     assert time_model is not None

@@ -19,6 +19,7 @@ from _tircost_base.progress import progress
 from costmodel import Dataset, Ranker
 from costmodel.evaluation import rankable
 from costmodel.learning import local_model, provenance
+from costmodel.learning.objective import CPU_PARAMS
 from costmodel.metrics import FEWEST_RECORDS
 from costmodel.seconds import estimating
 from tircost import kernels, targets
@@ -162,7 +163,9 @@ def best_adaptation(
     if min(tested, trained) < _FEWEST_KERNELS:
         return None
 
-    rivals = [*rivals, base.adapt(log.subset(~held_out), show_progress=show)]
+    learner = copy(base)
+    learner.params = CPU_PARAMS
+    rivals = [*rivals, learner.adapt(log.subset(~held_out), show_progress=show)]
     before, *found = qualities([base, *rivals], log.subset(held_out & is_valid))
     kept, best = copy(base), before
     for rival, quality in zip(rivals, found, strict=True):

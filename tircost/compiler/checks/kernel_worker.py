@@ -12,6 +12,7 @@ import tvm
 
 from tircost.graph.ieee import strict_kernel
 from tircost.ir import weights
+from tircost.ir.tensors import copied
 from tircost.ir.tir import signature
 from tircost.measure import MeasureContext, kernel_runner
 from tircost.measure.building import compile_kernel
@@ -54,7 +55,7 @@ def _whole(program: tvm.IRModule, compiled: Compiled) -> Callable[..., Any]:
         given = [arguments[at] for at in parts.weights]
         if not packed_from or not all(new is old for new, old in zip(given, packed_from, strict=True)):
             packed_from[:] = given
-            prepared[:] = [tvm.runtime.tensor(np.full(shape, DIRT, dtype)) for dtype, shape in shapes]
+            prepared[:] = [copied(np.broadcast_to(np.array(DIRT, dtype), shape)) for dtype, shape in shapes]
             once(*given, *prepared)
         function(*([*arguments, *prepared][at] for at in parts.sources))
 
