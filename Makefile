@@ -25,7 +25,7 @@ demo: $(INSTALLED)
 test: $(TORCH)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-# The notebooks, the wheel, Arm under qemu, and other tests that take ten seconds or so.
+# The notebooks, the wheel, Arm under qemu, and other tests that take several seconds.
 test-slow: $(TORCH)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 

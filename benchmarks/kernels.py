@@ -1,7 +1,8 @@
 """Our time over onnxruntime's on small ONNX graphs, with no trial and with 64.
 
 Each graph goes through `tune_model`, which checks the library's outputs against onnxruntime's. Both are then
-called from Python on the same arrays, in turns. Nothing else may use the cores.
+called from Python on the same arrays, in turns. So are the libraries with and without trials, which gives the column
+`no_trial_over_this`. Nothing else may use the cores.
 
     taskset -c 1 python benchmarks/kernels.py     # 20 minutes
     python benchmarks/kernels.py --threads 2 --trials 64
@@ -27,9 +28,6 @@ import tircost
 from tircost.compiler.tune_model import model_tasks
 from tircost.measure.checking import verdict_on
 
-# Of the geometric mean and the worst row, by threads and trials.
-TARGETS = {(1, 64): (0.85, 1.15), (1, 0): (1.0, 1.4), (2, 64): (0.95, None)}
-
 
 def seconds_to_choose(path: Path, threads: int) -> dict[str, float]:
     """For the slowest of a graph's kernels, with no trial: the time to a schedule, and that of its check."""
@@ -50,7 +48,8 @@ def seconds_to_choose(path: Path, threads: int) -> dict[str, float]:
     return {"choice_s": max(choices), "check_s": max(checks)}
 
 
-def compare(name: str, trials: int, threads: int, folder: Path) -> dict[str, Any]:
+def compare(name: str, trials: int, threads: int, folder: Path, no_trial: dict[str, Any]) -> dict[str, Any]:
+    """`no_trial` keeps each graph's library of no trial."""
     onnx.save(GRAPHS[name](), path := folder / "graph.onnx")
     choosing = {} if trials else seconds_to_choose(path, threads)
     start = time.monotonic()
@@ -66,6 +65,12 @@ def compare(name: str, trials: int, threads: int, folder: Path) -> dict[str, Any
         for key, (shape, dtype) in library.inputs.items()
     }
     ratio, theirs = in_turns(lambda: library(inputs), lambda: session.run(None, inputs), threads)
+    if not trials:
+        no_trial[name] = library
+    elif name in no_trial:
+        choosing["no_trial_over_this"] = in_turns(
+            lambda: no_trial[name](inputs), lambda: library(inputs), threads
+        )[0]
     variants = {each for names in result.tasks.variant for each in names.split("+") if each}
     return {
         "graph": name,
@@ -86,19 +91,21 @@ def main(patterns: tuple[str, ...], budgets: tuple[int, ...], threads: int) -> N
     names = [name for name in GRAPHS if any(fnmatch.fnmatch(name, each) for each in patterns or "*")]
     with tempfile.TemporaryDirectory() as folder:  # The first run pays for imports and for starting workers.
         tircost.tune("matmul:8x8x8", work_dir=folder, trials=0, cores=threads, show=False)
+    no_trial: dict[str, Any] = {}
     for trials in budgets:
         rows = []
         for name in names:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["TIRCOST_CACHE_DIR"] = folder  # No earlier winner or calibration counts.
-                rows.append(compare(name, trials, threads, Path(folder)))
+                rows.append(compare(name, trials, threads, Path(folder), no_trial))
             click.echo(f"{name}, {trials} trials: {rows[-1]['ratio']:.2f}", err=True)
-        table, (mean, worst) = pd.DataFrame(rows), TARGETS.get((threads, trials), (None, None))
+        table = pd.DataFrame(rows)
         click.echo(table.to_string(index=False, float_format="{:.2f}".format))
-        click.echo(
-            f"{trials} trials, {threads} thread(s): geometric mean {np.exp(np.log(table.ratio).mean()):.2f}"
-            f" (target {mean}), worst {table.ratio.max():.2f} (target {worst})\n"
-        )
+        for column in table.columns.intersection(["ratio", "no_trial_over_this"]):
+            mean = np.exp(np.log(table[column]).mean())
+            click.echo(
+                f"{trials} trials, {column}: geometric mean {mean:.2f}, worst {table[column].max():.2f}"
+            )
 
 
 if __name__ == "__main__":

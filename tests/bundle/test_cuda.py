@@ -72,6 +72,7 @@ def test_a_kernel_that_runs_on_the_host_is_refused(cli, tmp_path):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_compile_only_needs_no_gpu_and_reports_resources(run_py, tmp_path):
     export_bundle(["matmul:32x32x32"], H100, tmp_path, candidates=2)
     done = run_py(tmp_path, "--compile-only")
@@ -83,6 +84,7 @@ def test_compile_only_needs_no_gpu_and_reports_resources(run_py, tmp_path):
     assert "No GPU can be used" in run_py(tmp_path, CUDA_VISIBLE_DEVICES="").stderr
 
 
+@pytest.mark.slow
 def test_one_bad_source_does_not_take_its_batch_with_it(run_py, tmp_path):
     bundle = tmp_path / "bundle"
     export_bundle(["einsum:48x80,eq=ij->ji"], H100, bundle, candidates=4)

@@ -98,6 +98,7 @@ def test_a_run_in_which_nothing_ran_fails(bundle, run_py):
     assert (done.returncode, done.summary["ran"], done.summary["left"]) == (1, 0, 5)
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_or_a_wrong_output_costs_one_candidate(bundle, run_py, tmp_path):
     (shard,) = Bundle(bundle).shards()
     bodies = ["*(volatile int*)8 = 1;", "for (;;);", ""]

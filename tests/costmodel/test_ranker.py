@@ -212,6 +212,7 @@ def test_a_learner_improves_as_results_arrive(ranker, world, start):
     assert spearman(learner.ranker().predict_frame(features), seconds) > 0.85
 
 
+@pytest.mark.slow
 def test_frames_need_no_tvm(tmp_path):
     code = """
 import sys, costmodel, pandas as pd

@@ -32,6 +32,7 @@ def test_idle_threads_and_libm():
     assert "polynomials" in libm.words
 
 
+@pytest.mark.slow
 def test_a_record_is_told_of_a_better_tiling(matmul):
     explanation = costmodel.explain(matmul, "worst", against="best")
     assert explanation.findings[0].startswith("It spends")

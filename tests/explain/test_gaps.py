@@ -36,6 +36,7 @@ def test_the_winner_may_be_a_variant(run, ranker):
     assert explanation.gap.expected == pytest.approx(math.log(worst.estimate.seconds / best.estimate.seconds))
 
 
+@pytest.mark.slow
 def test_naming_a_workload_takes_in_its_variants(run, cli, model):
     workload = tuning_logs.read(run).records["workload"][0]
     done = cli("explain", run, "--workload", workload, "--model", model, "--json")

@@ -349,6 +349,7 @@ def test_stores_that_only_look_alike_keep_their_own_work():
     assert rows.statement.tolist() == [0, 1] and rows.total_float_ops.tolist() == [8, 16]
 
 
+@pytest.mark.slow
 def test_a_lowered_program_is_explained_by_its_statements():
     stages = tiled_matmul("cpu")
     before, after = (

@@ -109,6 +109,7 @@ def test_any_cpu_can_check_the_products_of_nibbles(cpu, instruction, tmp_path):
     assert_same(outputs(on_host(program), kernel), outputs(kernel))
 
 
+@pytest.mark.slow
 def test_a_range_of_rows_at_level_4_passes_the_comparison(tmp_path):
     model, weights = low_bit_matmul(floats(2, 80), 32, 4)
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"

@@ -80,6 +80,7 @@ def test_tune_checks_its_winner_and_names_the_device(farm, tmp_path, target, fix
     assert set(listening) == {HOST}
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(farm, target):
     with socket.socket() as unused:  # Ours, and bound, but not listening.
         unused.bind((HOST, 0))

@@ -62,6 +62,7 @@ def test_a_target_for_another_card_is_refused(tag, words, tmp_path):
         tircost.tune(KERNEL, tag, work_dir=tmp_path, trials=1, **QUICK)
 
 
+@pytest.mark.slow
 def test_a_candidate_that_nvcc_refuses_fails_with_nvcc_s_error(fault, tmp_path):
     fault("nvcc refuses")
     with pytest.raises(TircostError, match="all 2 candidates failed"):

@@ -10,6 +10,7 @@ from tircost import kernels, targets
 ZEN = ("--target", '{"kind": "llvm", "mcpu": "znver3", "mtriple": "x86_64-linux-gnu"}', "--cores", 1)
 
 
+@pytest.mark.slow
 def test_calibrate(cli):
     found = json.loads(cli("calibrate", "--seconds", 0, "--cores", 1, "--json").stdout)
     assert 0.3 < found["ghz"] < 7 and found["peak_gflops"] > found["ghz"]

@@ -12,7 +12,6 @@ from tvm import tirx
 from tvm.s_tir import SBlock
 
 from featurize.dots import RANGES
-from featurize.machines import machine
 from tircost.ir.attributes import is_scheduled
 from tircost.ir.blocks import block_with, is_contraction
 from tircost.ir.dataflow import (
@@ -25,6 +24,7 @@ from tircost.ir.dataflow import (
 from tircost.ir.expressions import dtype_of
 from tircost.ir.tir import kernels_of
 from tircost.ir.walk import nodes
+from tircost.space.variants.dot_instructions import saturates_on_bytes
 
 _LOW, _HIGH = RANGES["int7"]
 
@@ -54,8 +54,7 @@ def _clamping(kernel: tirx.PrimFunc, weights: set[Any]) -> tirx.PrimFunc:
 
 
 def bound_small_weights(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    kinds = {each.weight for each in machine(target).dots}
-    if "int7" not in kinds or "int8" in kinds:
+    if not saturates_on_bytes(target):
         return mod
     calls = [
         call for _, func in relax_functions(mod) for call in nodes(func, tvm.ir.Call) if is_kernel_call(call)

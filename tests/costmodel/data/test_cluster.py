@@ -66,6 +66,7 @@ def test_a_local_cluster_listens_on_loopback_and_admits_only_its_own(client):
             assert anonymous.wrap_socket(plain).recv(1) == b""
 
 
+@pytest.mark.slow
 def test_one_log_splits_over_the_workers(features, client):
     from distributed import get_task_stream
 

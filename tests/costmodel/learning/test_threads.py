@@ -19,6 +19,7 @@ def test_training_takes_only_idle_cores(monkeypatch, cells, busy, count):
     assert threads.for_training(cells) == count
 
 
+@pytest.mark.slow
 def test_a_forked_child_loads_trains_and_explains_after_its_parent_used_threads(tmp_path):
     code = """
 import multiprocessing, sys, numpy as np, pandas as pd, xgboost

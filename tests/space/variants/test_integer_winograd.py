@@ -8,6 +8,7 @@ from tvm import te, topi
 from tests.space.variants.test_algorithms import AVX2, AVX512, best_guess, variants
 from tests.space.variants.test_dot_products import ZEN5, run_here
 from tircost import kernels
+from tircost.graph.small_weights import _clamping as clamping
 from tircost.ir import weights
 from tircost.measure import MeasureContext
 from tircost.measure.checking import verdict_on
@@ -40,7 +41,12 @@ def test_it_is_not_offered_where_sums_could_wrap_or_bytes_multiply_faster():
     assert "winograd-int16" not in variants(convolution(16), ZEN5)
 
 
-@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_weights_of_seven_bits_allow_more_channels():
+    kernel = convolution(512)["main"]
+    assert "winograd-int16" in variants(as_module(clamping(kernel, {kernel.params[1]})))
+
+
+@pytest.mark.parametrize("layout", [pytest.param("nchw", marks=pytest.mark.slow), "nhwc"])
 def test_constant_weights_are_transformed_once(layout):
     kernel = kernels.load(f"conv2d:1x6x7x16x32,layout={layout},dtype=int8,then=bias,weights=constant")
     form = variants(kernel)["winograd-int16"]

@@ -56,6 +56,12 @@ def updated(dot: Dot, total: Any, data: Any, weight: Any) -> Any:
     )
 
 
+def saturates_on_bytes(target: tvm.target.Target) -> bool:
+    """Whether its only instruction for bytes sums them in 16 bits, as on x86 without VNNI."""
+    dot = dot_for_small_quads(target)
+    return dot is not None and bool(dot.widener)
+
+
 def dot_for_small_quads(target: tvm.target.Target) -> Dot | None:
     """The one that `sum_of_small_quads` takes."""
     return next((each for each in machine(target).dots if each.weight in ("int8", "int7")), None)

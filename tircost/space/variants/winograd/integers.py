@@ -11,8 +11,8 @@ import tvm
 from tvm import tirx
 
 from featurize.machines import machine
-from tircost.ir.expressions import dtype_of
-from tircost.ir.walk import nodes
+from tircost.ir.expressions import dtype_of, is_constant
+from tircost.space.variants.dot_instructions import saturates_on_bytes
 from tircost.space.variants.dot_products import DotProducts
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
@@ -31,12 +31,11 @@ def _largest(factor: Any) -> int:
 
 
 def _byte_in(factor: Any) -> Any:
-    """The one load in a factor that is a byte, widened to 32 bits."""
-    loads = nodes(factor, tvm.ir.TensorLoad)
-    is_widened = isinstance(factor, tirx.Cast) and dtype_of(factor) == "int32"
-    return (
-        loads[0] if is_widened and dtype_of(factor.value) in ("int8", "uint8") and len(loads) == 1 else None
-    )
+    """None unless it is a byte that is loaded, maybe clamped, and widened."""
+    value = factor.value if isinstance(factor, tirx.Cast) and dtype_of(factor) == "int32" else None
+    while isinstance(value, tirx.Min | tirx.Max) and is_constant(value.b):
+        value = value.a
+    return value if isinstance(value, tvm.ir.TensorLoad) and dtype_of(value) in ("int8", "uint8") else None
 
 
 class _IntegerWriter(Writer):
@@ -51,8 +50,12 @@ class _IntegerWriter(Writer):
         def along(strip: Any, y: Any, z: Any, i: Any, j: Any, k: Any) -> Any:
             return row_times(back, j, lambda b: half(strip, y, z, i, b, k), opposites) >> 2
 
-        half = self._step("winograd_half_out", [*self._tiles, _SIDE, span, self._filters], down)
-        out = self._step("winograd_out", [*self._tiles, _SIDE, _SIDE, self._filters], along, (0, 2, 1, 3, 4))
+        half = self._step(
+            "winograd_half_out", self.sum_type, [*self._tiles, _SIDE, span, self._filters], down
+        )
+        out = self._step(
+            "winograd_out", self.sum_type, [*self._tiles, _SIDE, _SIDE, self._filters], along, (0, 2, 1, 3, 4)
+        )
         return lambda strip, row, column, k: out(
             strip, row // _SIDE, row % _SIDE, column // _SIDE, column % _SIDE, k
         )
@@ -64,8 +67,7 @@ class IntegerWinograd(Variant):
     def functions(
         self, kernel: tvm.IRModule, target: tvm.target.Target
     ) -> Iterator[tuple[str, tvm.IRModule]]:
-        kinds = {each.weight for each in machine(target).dots}
-        if "int16" not in kinds or "int8" in kinds or not has_window(kernel, "int32"):
+        if not saturates_on_bytes(target) or not has_window(kernel, "int32"):
             return
         rewriter = KernelRewriter(kernel, target)
         for stage in rewriter.stages:

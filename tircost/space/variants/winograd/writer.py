@@ -9,7 +9,6 @@ import tvm_ffi
 from tvm import tirx
 
 from featurize.machines import Machine
-from tircost.ir.expressions import dtype_of
 from tircost.ir.nests import compound_nest
 from tircost.ir.walk import substituted
 from tircost.space.knobs import ceil_div, divisors
@@ -64,13 +63,16 @@ class Writer:
         return substituted(expression, dict.fromkeys(stage.variables, tirx.const(0, "int32")) | named)
 
     def _step(
-        self, name: str, extents: list[int], value: Any, order: Sequence[int] = (), summed: int = 0
+        self,
+        name: str,
+        dtype: str,
+        extents: list[int],
+        value: Any,
+        order: Sequence[int] = (),
+        summed: int = 0,
     ) -> Any:
         """A buffer for each strip. `value` takes the strip's place and the axes, which `order` lays out."""
         count, order = len(self._outer), order or range(len(extents) - summed)
-        dtype = dtype_of(
-            value([tirx.Var("strip", "int32")] * count, *[tirx.Var("at", "int32")] * len(extents))
-        )
         buffer = self._rewriter.buffer(name, [*self._outer, *(extents[at] for at in order)], dtype)
 
         def store(*axes: Any) -> tuple[Any, list[Any], Any]:
@@ -128,9 +130,12 @@ class Writer:
         into, of_weights, back = transform_matrices(side)
         parities = [range(0, span, 2), range(1, span, 2)]
         taps, u = self._weights([[self.weight_scale * each for each in row] for row in of_weights])
-        x = self._step("winograd_data", [*(each * side + 2 for each in tiles), channels], self._pixel)
+        x = self._step(
+            "winograd_data", self.operand_type, [*(each * side + 2 for each in tiles), channels], self._pixel
+        )
         half = self._step(
             "winograd_half_in",
+            self.operand_type,
             [*tiles, span, span, channels],
             lambda s, y, z, a, b, c: row_times(
                 into, a, lambda i: x(s, y * side + i, z * side + b, c), parities
@@ -138,12 +143,14 @@ class Writer:
         )
         v = self._step(
             "winograd_in",
+            self.operand_type,
             [*tiles, span, span, channels],
             lambda s, y, z, a, b, c: row_times(into, b, lambda j: half(s, y, z, a, j, c), parities),
             order=(2, 3, 0, 1, 4),
         )
         m = self._step(
             "winograd_products",
+            self.sum_type,
             [span, span, *tiles, filters, channels],
             lambda s, a, b, y, z, k, c: (
                 v(s, a, b, y, z, c).astype(self.sum_type) * u[a, b, c, k].astype(self.sum_type)
