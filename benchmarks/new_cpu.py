@@ -35,8 +35,8 @@ def figures(ranker: costmodel.Ranker, records: pd.DataFrame, features: pd.DataFr
 
 def noise(log: tuning_logs.Log, records: pd.DataFrame) -> dict[str, float]:
     """How the first timing predicts the second, in a test set that was timed twice."""
-    times = pd.DataFrame([orjson.loads(text)[1][1] for text in log.texts(records)], records.index)
-    first, second = times[0], times[1].fillna(times[0])
+    times = pd.Series([orjson.loads(text)[1][1] for text in log.texts(records)], records.index)
+    first, second = times.str[0], times.str[1].fillna(times.str[0])
     errors = np.exp(np.abs(np.log(first / second)))
     in_seconds = {"median error": errors.median(), "90th": errors.quantile(0.9)}
     return ranking(records.assign(seconds=second), -np.log(first.to_numpy())) | in_seconds

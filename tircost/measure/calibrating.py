@@ -26,6 +26,8 @@ _LARGEST = 512 * _MIB
 _WINDOW_SECONDS = 0.003
 _FEWEST_ROUNDS = 3
 _DISTINCT = 1.2  # Memory must be this much slower than l3, for the step between them to be found.
+# On Zen, pages at some addresses evict each other from l1 however little is read. So the best of a few places counts.
+_L1_PLACES = 3
 _OFFSETS = (352, 704)  # Apart from each other, and from the elements that are written, also modulo a page.
 
 Rates = dict[Any, float]
@@ -73,9 +75,9 @@ def _probes(target: Any, assumed: Cpu) -> dict[Any, _Probe]:
     large = large._create_view((size,))
     readers = {threads: built(micro.reading(size, lanes, threads)) for threads in {1, cores}}
 
-    def reading(amount: float, threads: int = 1) -> _Probe:
+    def reading(amount: float, threads: int = 1, place: int = 0) -> _Probe:
         steps = int(min(amount, size * 4)) // step // threads
-        return _Probe(readers[threads], (large, steps, 0), steps * step * threads, threads)
+        return _Probe(readers[threads], (large, steps, place * steps), steps * step * threads, threads)
 
     probes: dict[Any, _Probe] = {
         "clock": small(micro.clock(), micro.CHAIN, dtype="int32"),
@@ -83,7 +85,7 @@ def _probes(target: Any, assumed: Cpu) -> dict[Any, _Probe]:
         "latency": small(micro.multiply_adds(1, 1), 1),
         "scalar_updates": small(micro.scalar_updates(1), micro.UPDATES),
         "call": small(micro.calls(), micro.CALLS),
-        "l1": reading(assumed.l1_kib * _KIB / 2),
+        **{("l1", at): reading(assumed.l1_kib * _KIB / 2, place=at) for at in range(_L1_PLACES)},
         "l2": reading(max(assumed.l2_kib / 3, 2 * assumed.l1_kib) * _KIB),
     }
     amount = 3 * int(assumed.l2_kib) * _KIB
@@ -108,11 +110,12 @@ def _l3_kib(far: dict[int, float], unknown: float) -> float:
 
 def _as_cpu(rates: Rates, ghz: float, assumed: Cpu, machine: Machine) -> Cpu:
     far = {size: rate for size, rate in rates.items() if isinstance(size, int)}
+    l1_gbs = max(rates["l1", at] for at in range(_L1_PLACES))
     found = replace(
         assumed,
         ghz=ghz,
         multiply_adds=rates["multiply_adds"] / ghz,
-        loads=rates["l1"] / machine.explicit_vector_bytes / ghz,
+        loads=l1_gbs / machine.explicit_vector_bytes / ghz,
         scalar_updates=rates["scalar_updates"] / ghz,
         latency=ghz / rates["latency"],
         call=ghz / rates["call"],

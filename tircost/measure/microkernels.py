@@ -67,7 +67,7 @@ def launches(threads: int) -> str:
 
 
 def reading(size: int, lanes: int, threads: int) -> str:
-    """Each thread adds up `a` steps at the start of its own part of `X`."""
+    """Each thread adds up `a` steps of its own part of `X`, from step `b` on."""
     step, part = SUMS * lanes, size // threads
     each = [f"for c in T.unroll({SUMS}):", f"    for j in T.vectorized({lanes}):"]
     at = f"c * {lanes} + j"
@@ -77,7 +77,7 @@ def reading(size: int, lanes: int, threads: int) -> str:
         f"        x[{at}] = 0",
         "for i, k in T.grid(n, a):",
         *(f"    {line}" for line in each),
-        f"            x[{at}] = x[{at}] + X[t * {part} + k * {step} + {at}]",
+        f"            x[{at}] = x[{at}] + X[t * {part} + (b + k) * {step} + {at}]",
         *each,
         f"        X[t * {part} + {at}] = x[{at}]",
     ]
