@@ -5,7 +5,6 @@ import gzip
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import psutil
@@ -23,12 +22,18 @@ pytest.importorskip("tornado")
 HOST = "127.0.0.1"
 QUICK = Settings(timing=0.002, confirmation=0.003)
 SERVER = f"""
-import gzip, os, pathlib, sys
+import gzip, os, pathlib, signal, sys
 os.environ["TVM_NUM_THREADS"] = "2"
 from tvm.rpc import server
 from tvm.rpc.server import PopenRPCServerState
 
+own_pid, kill_switch = os.getpid(), pathlib.Path(sys.argv[2])
+
 def load(path, load=server._load_module):
+    if kill_switch.exists():
+        kill_switch.unlink()
+        os.kill(own_pid, signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
     if b"refuse_me" in gzip.decompress(pathlib.Path(path).read_bytes()):
         raise RuntimeError("Compilation error:\\nk.cu(3): error: too much shared data\\nvoid main() {{\\n}}")
     return load(path)
@@ -55,12 +60,18 @@ def end(process):
 
 
 @pytest.fixture(scope="module")
-def farm():
+def kill_switch(tmp_path_factory):
+    """While this file exists, the next server that loads a candidate removes it and dies."""
+    return tmp_path_factory.mktemp("farm") / "die"
+
+
+@pytest.fixture(scope="module")
+def farm(kill_switch):
     tracker = start(TRACKER)
     servers = []
     try:
         port = int(tracker.stdout.readline())
-        servers += [start(SERVER, port) for _ in range(2)]
+        servers += [start(SERVER, port, kill_switch) for _ in range(2)]
         while len(rpc.connect_tracker(HOST, port).summary()["server_info"]) < 2:
             assert all(each.poll() is None for each in servers)
             time.sleep(0.1)
@@ -126,7 +137,7 @@ def test_a_server_takes_its_number_of_threads_from_the_target(farm, cores):
     assert server.get_function("runtime.NumThreads")() == cores
 
 
-def test_a_server_that_disappears_costs_no_candidate(farm, tmp_path, cli, monkeypatch):
+def test_a_server_that_disappears_costs_no_candidate(farm, kill_switch, tmp_path, cli, monkeypatch):
     address, servers, _ = farm
     states, visit = [], remote.RemoteMeasurer._run_job
 
@@ -135,18 +146,12 @@ def test_a_server_that_disappears_costs_no_candidate(farm, tmp_path, cli, monkey
         states.append(report.state)
         return report
 
-    def kill_the_first_that_serves():
-        while not (busy := [each for each in servers if each.children()]):
-            time.sleep(0.002)
-        end(busy[0])
-
-    while any(each.children() for each in servers):
-        time.sleep(0.05)
+    kill_switch.touch()
     monkeypatch.setattr(remote.RemoteMeasurer, "_run_job", watched)
-    threading.Thread(target=kill_the_first_that_serves, daemon=True).start()
     done = cli(
         "collect", "matmul:4x4x4", "-o", tmp_path, "--candidates", 3, "--rpc", address, "--key", "board"
     )
     records = tuning_logs.read(tmp_path).records
     assert (done.returncode, len(records), records.failed.sum()) == (0, 3, 0)
     assert {rpc_session.JobState.SERVER_LOST, rpc_session.JobState.SERVER_DIED} & set(states)
+    assert sum(each.poll() is None for each in servers) == 1
