@@ -60,6 +60,7 @@ class CpuBackend(Backend):
             int8_activations,
             layout,
             matmul_operands,
+            max_pools,
             memory,
             memory_sharing,
             precision,
@@ -84,6 +85,7 @@ class CpuBackend(Backend):
             layout.put_channels_last,
             constant_folding.fold_transposes,
             convolution_operands.read_bytes_in_place,
+            max_pools.pool_rows_first,
             scatters.legalize_with_own_scatters,
             # Each operator is now a call of a kernel.
             upper_bounds.isolate_kernels_that_compute_with_sizes,
@@ -123,7 +125,7 @@ class CpuBackend(Backend):
         return {"tirx.merge_static_smem": True}
 
     def tir_pipeline(self) -> str:
-        from tircost.ir.stack_sums import PIPELINE
+        from tircost.ir.cpu_lowering import PIPELINE
 
         return PIPELINE
 

@@ -22,6 +22,7 @@ from tircost.graph.dynamic_shapes import scheduling, upper_bounds
 from tircost.ir.attributes import IS_SCHEDULED, OP_PATTERN, OPAQUE, TASK
 from tircost.ir.tir import kernels_of, program_key
 from tircost.ir.walk import nodes
+from tircost.measure.building import lowering
 from tircost.text import first_line
 from tircost.tuning.task import Task
 from tuning_logs.store.writer import as_module
@@ -104,11 +105,8 @@ class Built(NamedTuple):
 
 
 def _link_whole(mod: tvm.IRModule, target: Any, stand_ins: StandIns, path: Path, linker: str | None) -> None:
-    backend, config = backend_for(target), dict[str, Any]()
-    for _, func in kernels_of(mod):
-        config |= backend.build_config(func)
-    with tvm.transform.PassContext(config=config):
-        executable = relax.build(mod, target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline())
+    with lowering(mod, target) as pipeline:
+        executable = relax.build(mod, target, relax_pipeline=None, tir_pipeline=pipeline)
         standalone.require_standalone(mod, executable)
         linking.link(executable, stand_ins, path, linker)
 

@@ -15,10 +15,10 @@ import tircost.ir.bfloat16  # noqa: F401  A worker needs the operators of both t
 from _tircost_base.code_cache import CodeCache
 from _tircost_base.progress import progress
 from _tircost_base.workers import Worker, WorkerLost, map_unordered, usable_cores
-from tircost.backend import backend_for
 from tircost.ir.attributes import TASK, TRUSTS_ARGUMENTS
 from tircost.ir.tir import kernels_of
 from tircost.ir.walk import contains, nodes
+from tircost.measure.building import lowering
 from tircost.measure.kernel_runner import silence
 from tircost.measure.worker_calls import GRACE_SECONDS
 
@@ -50,12 +50,10 @@ def _named_by_content(name: str, func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _compile(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> None:
-    backend = backend_for(target)
-    config = backend.build_config(func) | {"tirx.disable_assert": TRUSTS_ARGUMENTS in func.attrs}
+    mod, checked = tvm.IRModule({file.symbol: func}), TRUSTS_ARGUMENTS not in func.attrs
     # TVM would take a module's only kernel for its `main`.
-    with tvm.transform.PassContext(config=config, disabled_pass=["tirx.AnnotateEntryFunc"]):
-        module = tirx.build(tvm.IRModule({file.symbol: func}), target, backend.tir_pipeline())
-    module.write_to_file(str(file.path))
+    with lowering(mod, target, checked, skipped=["tirx.AnnotateEntryFunc"]) as pipeline:
+        tirx.build(mod, target, pipeline).write_to_file(str(file.path))
 
 
 def _is_compiled(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> bool:

@@ -1,4 +1,4 @@
-"""TVM's lowering for a CPU, with each tile of sums on the stack.
+"""Keeps each tile of sums of a lowered kernel on the stack.
 
 TVM puts a buffer of over 1 kB on the heap, as it does a tile of AVX-512's vectors, or a panel's sums that are written
 out transposed. LLVM then stores all of a tile's sums in each turn of a loop that also prefetches.
@@ -14,7 +14,6 @@ from tvm import tirx
 from tircost.ir.expressions import all_constant, operator_name
 from tircost.ir.walk import contains, nodes
 
-PIPELINE = "tircost.cpu"
 _HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10  # TVM makes a tile that has a short end far larger than it is.
 _STAYS = "disable_lower_builtin"
 
@@ -33,8 +32,7 @@ def _unless_prefetch(step: Any) -> Any:
     return tirx.Evaluate(tirx.const(0, "int32")) if operator_name(step.value) == "tirx.prefetch" else step
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
-def _with_sums_on_stack(func: tirx.PrimFunc, mod: tvm.IRModule, context: Any) -> tirx.PrimFunc:
+def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
     on_heap = {
         each.buffer for each in nodes(func.body, tirx.AllocBuffer) if _bytes(each.buffer) >= _HEAP_BYTES
     }
@@ -54,11 +52,3 @@ def _with_sums_on_stack(func: tirx.PrimFunc, mod: tvm.IRModule, context: Any) ->
     if sums - fitting and contains(body, tirx.For, lambda loop: loop.kind == tirx.ForKind.PARALLEL):
         body = tvm_ffi.structural_map(body, (tirx.Evaluate, _unless_prefetch))
     return func.with_body(body)
-
-
-def _pipeline() -> tuple[Any, Any, Any]:
-    lowering, for_host, for_device = tirx.get_tir_pipeline("s_tir")
-    return tvm.transform.Sequential([lowering, _with_sums_on_stack]), for_host, for_device
-
-
-tirx.register_tir_pipeline(PIPELINE, _pipeline)

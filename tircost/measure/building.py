@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tvm
@@ -27,15 +27,25 @@ def limited(seconds: float, cpu_time: bool) -> Iterator[None]:
         signal.setitimer(timer, 0)
 
 
-def compile_kernel(mod: tvm.IRModule, target: tvm.target.Target, checked: bool = True) -> tvm.runtime.Module:
-    """Without `checked`, the code that checks arguments is left out: it is half of a small kernel's build."""
-    config = {"tirx.disable_assert": not checked}
-    backend = backend_for(target)
-    mod = rewrite_kernels(mod, backend.prepare_build)
+@contextlib.contextmanager
+def lowering(
+    mod: tvm.IRModule, target: tvm.target.Target, checked: bool = True, skipped: Sequence[str] = ()
+) -> Iterator[str]:
+    """The back end's options for this module are in force. It gives the name of the pipeline to build with.
+
+    Without `checked`, the code that checks arguments is left out: it is half of a small kernel's build.
+    """
+    backend, config = backend_for(target), {"tirx.disable_assert": not checked}
     for _, func in kernels_of(mod):
         config |= backend.build_config(func)
-    with target, tvm.transform.PassContext(config=config):
-        return tvm.tirx.build(mod, target, backend.tir_pipeline())
+    with tvm.transform.PassContext(config=config, disabled_pass=list(skipped)):
+        yield backend.tir_pipeline()
+
+
+def compile_kernel(mod: tvm.IRModule, target: tvm.target.Target, checked: bool = True) -> tvm.runtime.Module:
+    mod = rewrite_kernels(mod, backend_for(target).prepare_build)
+    with target, lowering(mod, target, checked) as pipeline:
+        return tvm.tirx.build(mod, target, pipeline)
 
 
 def export(

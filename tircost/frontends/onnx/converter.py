@@ -307,7 +307,7 @@ def from_onnx(
             causes += converter.refusals(model.graph.node, values, opsets)
             if causes:
                 raise Unsupported("; ".join(causes))
-            relax_graph.finish(expressions([_value(values, each.name) for each in model.graph.output]))
+            relax_graph.outputs = expressions([_value(values, each.name) for each in model.graph.output])
     except Unsupported as error:
         raise TircostError(f"{error}.") from error
     except _Skipped as error:

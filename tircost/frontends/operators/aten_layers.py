@@ -14,7 +14,7 @@ from tircost.frontends.operators.pooling import Window
 from tircost.frontends.operators.table import movement, operator
 from tircost.frontends.operators.tensor import Tensor, constant, where
 
-_LEAST_BAND, _MOST_BANDS = 256, 4  # Of the queries of a causal attention.
+LEAST_BAND, _MOST_BANDS = 256, 4  # Of the queries of a causal attention.
 
 
 @movement(aten="linear")
@@ -152,7 +152,7 @@ def _repeated_heads(x: Tensor, heads: int) -> Tensor:
 def _causal_in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """A band of queries leaves out the keys after its last. Each band is a kernel of its own, so they are few."""
     tokens, axis = query.shape[-2], query.ndim - 2
-    count = min(tokens // _LEAST_BAND, _MOST_BANDS)
+    count = min(tokens // LEAST_BAND, _MOST_BANDS)
     if count < 2:
         return linear.attention(query, key, value, None, True, scale)
     bands = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tircost.frontends.operators import graph, reductions
-from tircost.frontends.operators.arithmetic import maximum, sqrt
+from tircost.frontends.operators.arithmetic import maximum
 from tircost.frontends.operators.graph import Unsupported
 from tircost.frontends.operators.reductions import Reduction
 from tircost.frontends.operators.table import movement, operator
@@ -41,11 +41,8 @@ def vector_norm(x: Tensor, order: float, given: Any, keepdim: bool, *, dtype: st
         return reductions.total(x.not_equal(0).astype(x.dtype), axes, keepdim)
     if math.isinf(order):
         return (reductions.largest if order > 0 else reductions.smallest)(abs(x), axes, keepdim)
-    if order == 1 or graph.same(reductions.count(x, axes), 1):
-        return reductions.total(abs(x), axes, keepdim)
-    if order == 2:
-        return sqrt(reductions.total(x * x, axes, keepdim))
-    return reductions.p_norm(x, order, axes, keepdim)
+    is_one_element = graph.same(reductions.count(x, axes), 1)  # Its power could overflow.
+    return reductions.p_norm(x, 1 if is_one_element else order, axes, keepdim)
 
 
 @operator(aten="_cdist_forward")

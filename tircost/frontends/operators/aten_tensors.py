@@ -174,11 +174,7 @@ def embedding(table: Tensor, indices: Tensor, *for_gradients: Any) -> Tensor:
 def one_hot(indices: Tensor, count: int) -> Tensor:
     if graph.static([count])[0] < 1:
         raise Unsupported("the data decides its number of classes")
-    return (
-        indexing.at_most(indices, count - 1)
-        .unsqueeze(-1)
-        .equal(shapes.positions([*indices.shape, count], -1))
-    )
+    return indexing.is_hot(indexing.at_most(indices, count - 1), count, -1)
 
 
 def _with_an_axis(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The Relax function that is being written, and arithmetic on sizes, which may vary over a range."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,13 +28,14 @@ class Graph:
     def __init__(self, ranges: Ranges) -> None:
         self.builder, self.analyzer = relax.BlockBuilder(), tvm.sym.Analyzer()
         self.is_repeating = False
+        self.outputs: list[Any] = []
         self.sizes = {name: tirx.Var(name, "int64") for name in ranges}
         for name, each in ranges.items():
             self.analyzer.update(self.sizes[name], tvm.sym.ConstIntBound(each.low, each.high))
 
     @contextmanager
     def function(self, inputs: Mapping[str, tuple[Shape, Any]]) -> Iterator[list[relax.Var]]:
-        """Open `main`, and give its parameters. `finish` closes it."""
+        """Open `main`, and give its parameters. It returns the `outputs` that the block has set."""
         params = [
             relax.Var(name, relax.TensorType([value_of(size, self.sizes) for size in shape], str(dtype)))
             for name, (shape, dtype) in inputs.items()
@@ -46,10 +47,9 @@ class Graph:
             with self.builder.function("main", params, attributes):
                 try:
                     yield params
-                except Exception:
-                    with suppress(Exception):  # It may be `finish` that failed.
-                        self.finish([])  # TVM would warn of a function that is left open.
-                    raise
+                finally:  # TVM would warn of a function that is left open.
+                    result = self.outputs[0] if len(self.outputs) == 1 else relax.Tuple(self.outputs)
+                    self.builder.emit_func_output(self.builder.emit(result))
         finally:
             _current.reset(token)
 
@@ -61,10 +61,6 @@ class Graph:
             yield
         finally:
             self.is_repeating = before
-
-    def finish(self, outputs: Sequence[Any]) -> None:
-        result = outputs[0] if len(outputs) == 1 else relax.Tuple(list(outputs))
-        self.builder.emit_func_output(self.builder.emit(result))
 
     def module(self) -> tvm.IRModule:
         return relax.transform.DeadCodeElimination()(relax.transform.ConvertToDataflow(1)(self.builder.get()))

@@ -190,14 +190,20 @@ def pick_features(x: Tensor, indices: Tensor) -> Tensor:
     return take(x.unsqueeze(0) if x.ndim == 1 else x, indices.reshape([-1]), -1)
 
 
+def is_hot(indices: Tensor, count: Size, axis: int) -> Tensor:
+    """With a new axis of `count` places, of which each index names one."""
+    indices = indices.unsqueeze(axis)
+    shape = list(indices.shape)
+    shape[axis] = count
+    return indices.equal(positions(shape, axis))
+
+
 @movement("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, opset: int) -> Tensor:
     """An index outside the depth gives no hot element."""
     count = int(number(depth)) if depth.is_float else number(depth)
-    indices = (from_the_end(indices, count) if opset >= 11 else indices.astype("int64")).unsqueeze(axis)
-    shape = list(indices.shape)
-    shape[axis] = count
-    return where(indices.equal(positions(shape, axis)), select(values, 0, 1), select(values, 0, 0))
+    indices = from_the_end(indices, count) if opset >= 11 else indices.astype("int64")
+    return where(is_hot(indices, count, axis), select(values, 0, 1), select(values, 0, 0))
 
 
 @movement("Compress")

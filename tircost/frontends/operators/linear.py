@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from tvm import relax, te, tirx
@@ -16,7 +17,7 @@ from tircost.frontends.operators.low_bit import LowBitMatrix
 from tircost.frontends.operators.normalization import by_channel
 from tircost.frontends.operators.pooling import Window, onnx_window
 from tircost.frontends.operators.reductions import largest, softmax
-from tircost.frontends.operators.shapes import positions
+from tircost.frontends.operators.shapes import ZeroPadded, positions
 from tircost.frontends.operators.table import movement, operator
 from tircost.frontends.operators.tensor import HALVES, Tensor, emit, listed, where
 
@@ -90,7 +91,15 @@ def convolution_sums(x: Tensor, weight: Tensor, window: Window, groups: int) -> 
     )
 
 
+def _with_padding_in_window(x: Tensor, window: Window) -> tuple[Tensor, Window]:
+    if not isinstance(x, ZeroPadded) or not graph.is_static(*chain(*x.widths)) or any(chain(*x.widths[:2])):
+        return x, window
+    pads = [(a + c, b + d) for (a, b), (c, d) in zip(window.pads, x.widths[2:], strict=True)]
+    return x.inner, replace(window, pads=pads)
+
+
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    x, window = _with_padding_in_window(x, window)
     sums_of = partial(convolution_sums, window=window, groups=groups)
     sums = integer_convolution(x, weight, sums_of)
     sums = sums_of(x, weight) if sums is None else sums

@@ -11,7 +11,7 @@ from tircost.frontends.operators.arithmetic import power, rsqrt, sqrt
 from tircost.frontends.operators.graph import Unsupported
 from tircost.frontends.operators.indexing import take
 from tircost.frontends.operators.pooling import Window, patches
-from tircost.frontends.operators.reductions import deviations, mean, total
+from tircost.frontends.operators.reductions import deviations, mean, p_norm, total
 from tircost.frontends.operators.shapes import positions
 from tircost.frontends.operators.table import operator
 from tircost.frontends.operators.tensor import Tensor, emit, where
@@ -246,7 +246,7 @@ def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: f
 
 @operator("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    norm = total(abs(x), [axis], True) if p == 1 else sqrt(total(x * x, [axis], True))
+    norm = p_norm(x, p, [axis], True)
     return where(norm.equal(0), 0, x / norm)
 
 

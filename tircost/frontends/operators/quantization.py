@@ -25,6 +25,8 @@ from tircost.frontends.operators.shapes import arange
 from tircost.frontends.operators.table import movement
 from tircost.frontends.operators.tensor import INTEGERS, Tensor, constant, elements, emit, where
 
+_MOST_STEPS = 2**17  # With any zero point, it is beyond 16 bits.
+
 
 def _along(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or a zero point, shaped to broadcast with `x`."""
@@ -56,7 +58,8 @@ def saturated(steps: Tensor, zero_point: Tensor | None, dtype: str) -> Tensor:
     if dtype == "int8" and steps.known is None and (zero_point is None or zero_point.known is not None):
         moved = constant(np.int32(128)) if zero_point is None else zero_point.astype("int32") + 128
         return SignedSteps(saturated(steps, moved, "uint8"))
-    steps = round_to_even(steps)
+    if steps.is_float:  # Integers saturate in fewer instructions.
+        steps = round_to_even(clip(steps, -_MOST_STEPS, _MOST_STEPS)).astype("int32")
     if zero_point is not None and not _is_zero(zero_point):
         steps = steps + zero_point.astype(steps.dtype)
     return clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)

@@ -78,6 +78,10 @@ def smallest(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
 
 
 def p_norm(x: Tensor, p: float, axes: Axes, keepdims: bool) -> Tensor:
+    if p == 1:
+        return total(abs(x), axes, keepdims)
+    if p == 2:
+        return sqrt(total(x * x, axes, keepdims))
     return power(total(power(abs(x), x.like(p)), axes, keepdims), x.like(1 / p))
 
 
@@ -121,9 +125,9 @@ _register("ReduceProd", product)
 _register("ReduceMean", mean)
 _register("ReduceMax", largest)
 _register("ReduceMin", smallest)
-_register("ReduceL1", lambda x, axes, keep: total(abs(x), axes, keep))
+_register("ReduceL1", lambda x, axes, keep: p_norm(x, 1, axes, keep))
 _register("ReduceSumSquare", lambda x, axes, keep: total(x * x, axes, keep))
-_register("ReduceL2", _in_floats(lambda x, axes, keep: sqrt(total(x * x, axes, keep))))
+_register("ReduceL2", _in_floats(lambda x, axes, keep: p_norm(x, 2, axes, keep)))
 _register("ReduceLogSum", _in_floats(lambda x, axes, keep: log(total(x, axes, keep))))
 _register("ReduceLogSumExp", _in_floats(log_sum_exp))
 

@@ -328,6 +328,14 @@ def _cropped(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
     return x
 
 
+class ZeroPadded(Tensor):
+    """A convolution takes this padding for its own, which spares the copy and leaves the layout free."""
+
+    def __init__(self, padded: Tensor, inner: Tensor, widths: Sequence[tuple[Size, Size]]) -> None:
+        super().__init__(padded.shape, padded.dtype, computed=padded.expr)
+        self.inner, self.widths = inner, widths
+
+
 def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str = "constant", value: Any = 0) -> Tensor:
     """`widths` has a pair for each axis. A negative width crops, even into a constant at the other end."""
     added = [(graph.larger(before, 0), graph.larger(after, 0)) for before, after in widths]
@@ -357,7 +365,9 @@ def _padded(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str, value: An
         return tirx.if_then_else(tirx.all(*inside), load, filler[0][()]) if filler else load
 
     befores = [before for before, _ in widths]
-    return compute("pad", shape, element, x, befores, *([fill] if mode == "constant" else []))
+    result = compute("pad", shape, element, x, befores, *([fill] if mode == "constant" else []))
+    is_zero = mode == "constant" and fill.known is not None and fill.known == 0
+    return ZeroPadded(result, x, widths) if is_zero and result.known is None else result
 
 
 @movement("Pad")

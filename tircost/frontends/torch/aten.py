@@ -248,11 +248,9 @@ def _converts(node: torch.fx.Node, inputs: Mapping[torch.fx.Node, Any], ranges: 
                 if torch.is_tensor(wanted)
                 else [(result[at], wanted[at]) for at in _used_results(node)]
             )
-            is_right = all(_has_torch_s_shape(*each) for each in used)
-            trial.finish([])
+            return all(_has_torch_s_shape(*each) for each in used)
     except Unsupported:
         return False
-    return is_right
 
 
 def is_supported(node: torch.fx.Node, ranges: Ranges = FIXED) -> bool:
@@ -308,7 +306,7 @@ def from_aten(
                 elif node.op == "call_function":
                     values[node] = _converted(node, values)
             outputs: Sequence[Any] = module.graph.output_node().args[0]
-            relax_graph.finish([values[each].expr for each in outputs])
+            relax_graph.outputs = [values[each].expr for each in outputs]
     except Unsupported as error:
         raise TircostError(f"{error}.") from error
     return relax_graph.module()

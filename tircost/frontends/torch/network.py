@@ -16,6 +16,7 @@ from _tircost_base.errors import TircostError
 from tircost.frontends import ranges
 from tircost.frontends.input_shapes import resolve_shapes
 from tircost.frontends.network import Arrays, Extreme, Network, latency
+from tircost.frontends.operators.aten_layers import LEAST_BAND
 from tircost.frontends.operators.graph import Unsupported
 from tircost.frontends.torch import aten
 from tircost.frontends.torch.sizes import NONE_VARY, VaryingSizes, computed, expression_of
@@ -24,7 +25,7 @@ from tircost.text import first_line
 
 _ANY_SIZE = Range(0, 2**31 - 1)
 _LANES = 16  # Of the widest vectors that torch's kernels use.
-_BLOCK_OF_KEYS = 512
+_BLOCK_OF_KEYS = 512  # Of torch's attention.
 
 
 def _dtype(name: str, tensor: Any) -> np.dtype:
@@ -47,7 +48,8 @@ def _follows_the_formula(attention: torch.fx.Node) -> bool:
     keys = attention.args[1].meta["val"].shape[-2]
     names = (each.name for each in attention.target._schema.arguments)
     is_causal = (dict(zip(names, attention.args, strict=False)) | attention.kwargs).get("is_causal")
-    return isinstance(keys, int) and keys >= _LANES and not (is_causal and keys >= _BLOCK_OF_KEYS)
+    least_with_skips = min(_BLOCK_OF_KEYS, 2 * LEAST_BAND)
+    return isinstance(keys, int) and keys >= _LANES and not (is_causal and keys >= least_with_skips)
 
 
 def _trusted_extremes(module: torch.fx.GraphModule) -> list[Extreme]:

@@ -17,7 +17,7 @@ from tvm import tirx
 
 from tircost.ir.attributes import COMPOUND
 from tircost.ir.blocks import outer_blocks
-from tircost.ir.expressions import dtype_of, is_constant, is_if_then_else
+from tircost.ir.expressions import dtype_of, intrinsic_name, is_constant, is_if_then_else
 from tircost.ir.walk import nodes, positions_used
 from tircost.ir.weights import MARK
 
@@ -210,7 +210,8 @@ class Stage:
         steps: list[Any] = []
 
         def call(node: Any) -> None:
-            steps.append(node)
+            if intrinsic_name(node) != "nearbyint":  # That is one instruction.
+                steps.append(node)
             if is_if_then_else(node):
                 tests.append(node.args[0])
 

@@ -103,8 +103,8 @@ def _menus(schedule: Schedule, reductions: list[Reduction], facts: Machine) -> d
     return menus | {
         "vectors": menu(2, 1, 4),  # In each step of a map's innermost loop.
         "rows": menu(1, 4, 8, 16),  # The most that a map's producers compute before it takes them.
-        "square": menu(4, 8, 16),  # The side of a transposed tile.
-        "block": menu(1, 4, 16),  # The side of a block of such tiles, in tiles.
+        "square": menu(0, 4, 8, 16),  # The side of a transposed tile.
+        "block": menu(0, 1, 4, 16),  # The side of a block of such tiles, in tiles.
         "across": menu(False, True, odds=0.5),  # Whether they follow each other along the longer side.
         # Whether to decide the other way about work of middling size.
         "threads": menu(False, True, odds=0.3),

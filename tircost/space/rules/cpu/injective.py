@@ -16,6 +16,7 @@ from tircost.space.rules.analysis.stages import Access, Stage
 from tircost.space.rules.cpu.nest import AttachPoint, Nest
 
 _MOST_CHOICES = 8  # An axis that chooses among more formulas than this stays a loop.
+_CLASH_BYTES = 2048
 _MOST_VECTORS = 4  # In one step of the innermost loop.
 _MOST_UNROLLED = 32  # Vectors of a light map that are unrolled whole, so that they can stay in registers.
 
@@ -95,9 +96,17 @@ def _stage_in_registers(nest: Nest, read: Access, loop: Any, depth: int, size: i
     nest.vectorize(along)
 
 
-def _transpose(nest: Nest, outer: list[int], lane: int, crossing: tuple[Access, int], choose: Choose) -> None:
+def _transpose(
+    nest: Nest, outer: list[int], lane: int, crossing: tuple[Access, int], machine: Machine, choose: Choose
+) -> None:
     (read, row), stage = crossing, nest.stage
-    outer, side = [at for at in outer if at != row], choose("square")
+    # Rows that are a multiple of a large power of two apart share a few of the cache's sets,
+    # so a tile must move whole lines.
+    clashing = any(
+        (each.strides[at] or 1) * each.width % _CLASH_BYTES == 0
+        for each, at in ((read, lane), (stage.write, row))
+    )
+    outer, side = [at for at in outer if at != row], choose("square") or (16 if clashing else 8)
     nest.order([nest.loops[at] for at in (*outer, row, lane)])
     nest.add_attach_points(outer)
     (rows, within), (columns, lanes) = (
@@ -107,12 +116,8 @@ def _transpose(nest: Nest, outer: list[int], lane: int, crossing: tuple[Access, 
     across = (nest.extents[row] < nest.extents[lane]) != choose("across")
     tiles = [columns, rows] if across else [rows, columns]
     if min(nest.extents[row], nest.extents[lane]) >= 64:
-        # Rows that are a multiple of a large power of two apart share a few of the cache's sets.
-        clashing = any(
-            (each.strides[at] or 1) * each.width % 1024 == 0
-            for each, at in ((read, lane), (stage.write, row))
-        )
-        block = choose("block") * (4 if clashing else 1)
+        is_large = read.size * read.width > machine.l2_bytes
+        block = choose("block") or (4 if is_large and not clashing else 1)
         if block > 1:
             (first, *second), (third, *fourth) = (nest.split(loop, block) for loop in tiles)
             tiles = [first, third, *second, *fourth]
@@ -143,7 +148,7 @@ def arrange(nest: Nest, machine: Machine, choose: Choose, groups: bool = False) 
         return
     crossing = transposed(stage)
     if crossing is not None and crossing[1] in nest.loops:
-        _transpose(nest, outer, lane, crossing, choose)
+        _transpose(nest, outer, lane, crossing, machine, choose)
         return
     nest.order([nest.loops[at] for at in (*outer, *unrolled, lane)])
     small = not stage.calls and prod(nest.extents.values()) <= _MOST_UNROLLED * lanes
