@@ -1,6 +1,7 @@
 """Images keep their channels last between convolutions, if that saves more than the conversions cost.
 
-A convolution's tile has its lanes along the filters. With channels first, it transposes all that it writes.
+A convolution's tile has its lanes along the filters. With channels first, it transposes all that it writes, and
+each term of its sum is in another line of the cache.
 """
 
 from functools import reduce
@@ -25,6 +26,7 @@ from tircost.ir.walk import nodes
 
 _CONVERSION = "relax.permute_dims"
 _CONVERSION_COST = 2  # In transposing writes. A conversion has to read the image too.
+_TERMS_A_WRITE, _MOST_WRITES = 64, 4  # A deeper sum loses more for each result, up to a point.
 
 
 def _is_elementwise(access: Any, buffer: Any, block: Any) -> bool:
@@ -69,13 +71,27 @@ def _with_clips_as_operators(mod: tvm.IRModule) -> tvm.IRModule:
     return rewrite_calls(mod, rewrite, only={"main"})
 
 
-def _elements_written(mod: tvm.IRModule, operator: str) -> int:
-    """By an operator's calls, each time that the network runs. A symbolic size counts as 1."""
-    varying, total = input_dependent(mod["main"]), 0
-    for binding in bindings_of(mod["main"]):
-        if binding.var in varying and operator_name(binding.value) == operator:
-            total += prod(size for size in shape_of(binding.var) or () if isinstance(size, int))
-    return total
+def _elements(value: Any, first_axis: int = 0) -> int:
+    """A symbolic size counts as 1."""
+    return prod(size for size in (shape_of(value) or ())[first_axis:] if isinstance(size, int))
+
+
+def _calls_in_each_run(mod: tvm.IRModule, operator: str) -> list[Any]:
+    varying = input_dependent(mod["main"])
+    return [
+        each.value
+        for each in bindings_of(mod["main"])
+        if each.var in varying and operator_name(each.value) == operator
+    ]
+
+
+def _conversions_cost(mod: tvm.IRModule) -> int:
+    return _CONVERSION_COST * sum(map(_elements, _calls_in_each_run(mod, _CONVERSION)))
+
+
+def _cost_with_channels_first(convolution: Any) -> float:
+    terms = _elements(convolution.args[1], first_axis=1)
+    return _elements(convolution) * min(max(terms / _TERMS_A_WRITE, 1), _MOST_WRITES)
 
 
 def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:
@@ -91,8 +107,8 @@ def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:
     except tvm.error.InternalError:  # Some operators refuse some layouts.
         return mod
     converted = relax.transform.DeadCodeElimination()(relax.transform.EliminateCommonSubexpr()(converted))
-    added = _elements_written(converted, _CONVERSION) - _elements_written(mod, _CONVERSION)
-    pays = _CONVERSION_COST * added < _elements_written(mod, convolution)
+    saved = sum(map(_cost_with_channels_first, _calls_in_each_run(mod, convolution)))
+    pays = _conversions_cost(converted) - _conversions_cost(mod) < saved
     return relax.transform.CanonicalizeBindings()(converted) if pays else mod
 
 
