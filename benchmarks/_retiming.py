@@ -14,6 +14,9 @@ from tircost.measure import kernel_runner
 _ROUNDS = 61
 _WINDOW_SECONDS = 0.003
 _GAIN_ROUNDS = 9
+_SHORT_WINDOW_SECONDS, _KERNEL_SECONDS, _QUIET_SHARE = 0.0006, 1.0, 0.2
+_QUIET_ROUNDS = 7, 31
+_built: list[Any] = []
 
 
 def in_turns(programs: list[Any], base: int, with_numpy: bool) -> list[float]:
@@ -30,6 +33,29 @@ def in_turns(programs: list[Any], base: int, with_numpy: bool) -> list[float]:
     calls = [max(int(_WINDOW_SECONDS / min(run(1), run(1))), 1) for run in runs]
     times = np.array([[run(count) for run, count in zip(runs, calls, strict=True)] for _ in range(_ROUNDS)])
     return list(np.median(times / times[:, [base]], axis=0) * np.median(times[:, base]))
+
+
+def build_all(programs: list[Any], kernel: Any, target: Any) -> None:
+    """For `least_disturbed`."""
+    kernel_runner.set_threads(targets.cores_of(target))
+    place = kernel_runner.KernelRunner(kernels.input_plan(kernel), target, tvm.cpu())
+    for program in programs:
+        place.build(program, 0)
+        _built.append(place.run)
+
+
+def least_disturbed() -> list[float]:
+    """Each built program's time in its better rounds. Another tenant slows some programs more than others."""
+    firsts = np.array([min(run(1), run(1)) for run in _built])
+    calls = (_SHORT_WINDOW_SECONDS // firsts).clip(1).astype(int)
+
+    def window(run: Any, count: int) -> float:
+        run(1)  # The last program has left other data in the caches.
+        return run(int(count))
+
+    rounds = int(np.clip(_KERNEL_SECONDS / (firsts @ (calls + 1)), *_QUIET_ROUNDS))
+    times = [list(map(window, _built, calls)) for _ in range(rounds)]
+    return list(np.quantile(times, _QUIET_SHARE, axis=0))
 
 
 def gain(kernel: Any, before: Any, after: Any) -> float:

@@ -3,24 +3,28 @@
 python benchmarks/corpus.py pack LOG tuning_logs/corpora/cpu/NAME --test tuning_logs/corpora/cpu-NAME-test
 python benchmarks/corpus.py count tuning_logs/corpora/cpu
 python benchmarks/corpus.py retime tuning_logs/corpora/cpu-test
-python benchmarks/corpus.py twice tuning_logs/corpora/cpu-NAME-test
+python benchmarks/corpus.py turns tuning_logs/corpora/cpu-NAME-test
 """
 
 import lzma
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import geometric_mean
 
 import click
 import numpy as np
 import orjson
 import pandas as pd
+from _retiming import build_all, least_disturbed
 
 import tuning_logs
+from _tircost_base.workers import Worker, usable_cores
 from tircost import targets
-from tircost.measure import Failure, LocalMeasurer, MeasureContext
-from tircost.tuning.corpus import SETTINGS, drift
+from tircost.measure import Failure
+from tircost.tuning.corpus import drift
 from tuning_logs.formats import notes
+from tuning_logs.store.log import GROUP
 
 CORPORA = Path(tuning_logs.__file__).resolve().with_name("corpora")
 
@@ -47,13 +51,13 @@ def write_shard(log: tuning_logs.Log, source: Path, shard: Path) -> None:
     numbers: dict[int, int] = {}  # A workload's line in the source -> its line in the shard.
     records, noted, at = [], [], 0
     for row, text, further, factor in zip(
-        rows.itertuples(), log.texts(), log.notes(), drift(rows.probe, rows.workload), strict=True
+        rows.itertuples(), log.texts(), log.notes(), drift(log), strict=True
     ):
         record = orjson.loads(text)
         record[0] = numbers.setdefault(record[0], len(numbers))
         if not row.failed:
             record[1][1] = [float(f"{each / factor:.5g}") for each in record[1][1]]
-            further = further | {"drift": factor}
+            further = further | {"drift": factor * further.get("drift", 1)}
         further = {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in further.items()}
         blameless = row.failed and Failure.parse(row.cause).is_blameless
         records.append(orjson.dumps(record))
@@ -116,29 +120,39 @@ def count(folders: tuple[str, ...]) -> None:
     click.echo(rows.cause[rows.failed].str.partition(":")[0].value_counts().to_string())
 
 
-def timed_again(log: tuning_logs.Log, rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows with the columns `again` and `probe_again`."""
-    rows = rows.copy()
-    for (workload, text), group in rows.groupby(["workload", "target"]):
-        context = MeasureContext(log.module(workload), targets.resolve(text))
-        with closing(LocalMeasurer(context.target, replace(SETTINGS, build_timeout=4))) as measurer:
-            for at, result in measurer.measure(context, [each.mod for each in log.schedules(group)]):
-                rows.loc[group.index[at], ["again", "probe_again"]] = (
-                    result.seconds,
-                    result.notes.get("probe"),
+def timed_in_turns(log: tuning_logs.Log, groups: list[pd.DataFrame]) -> Iterator[pd.Series]:
+    """Each group of one workload's records is built in a new process, and timed while no other is at work.
+
+    The geometric mean of its times stays, since its notes say how busy the host was then.
+    """
+    for start in range(0, len(groups), usable_cores()):
+        with ExitStack() as stack:
+            wave = [(stack.enter_context(Worker()), each) for each in groups[start : start + usable_cores()]]
+            for worker, group in wave:
+                programs, kernel = (
+                    [each.mod for each in log.schedules(group)],
+                    log.module(group.workload.iloc[0]),
                 )
-    return rows
+                worker.submit(build_all, programs, kernel, targets.resolve(group.target.iloc[0]))
+            for worker, _ in wave:
+                worker.result()
+            for worker, group in wave:
+                times = worker.call(least_disturbed)
+                worker.close()
+                yield pd.Series(times, group.index) * geometric_mean(group.seconds / times)
 
 
-def write_both_timings(folder: Path, log: tuning_logs.Log, rows: pd.DataFrame) -> None:
-    """A record's `run_secs` becomes its first time and its second, each with the drift divided out."""
-    rows = rows.dropna(subset="probe_again")
-    second = rows.again / drift(rows.probe_again.astype(float), rows.workload)
+def with_whole_times(log: tuning_logs.Log) -> pd.DataFrame:
+    return table(log)[~log.records.failed & ~log.records.cut_short]
+
+
+def write_times(folder: Path, log: tuning_logs.Log, times: pd.DataFrame) -> None:
+    """A row of `times` becomes its record's `run_secs`."""
     records, noted, at = [], [], 0
     for row, text, further in zip(log.records.itertuples(), log.texts(), log.notes(), strict=True):
         record = orjson.loads(text)
-        if row.Index in second:
-            record[1][1] = [float(f"{each:.5g}") for each in (row.seconds, second[row.Index])]
+        if row.Index in times.index:
+            record[1][1] = [float(f"{each:.5g}") for each in times.loc[row.Index]]
         records.append(orjson.dumps(record))
         facts = {"device": row.device, "cause": row.cause, "blameless": row.blameless, "notes": further}
         noted.append(notes.line(records[-1], at, facts))
@@ -149,10 +163,15 @@ def write_both_timings(folder: Path, log: tuning_logs.Log, rows: pd.DataFrame) -
 
 @main.command()
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
-def twice(folder: Path) -> None:
-    """Time all of a packed test set again, and keep both times."""
+@click.option("--timings", default=2, show_default=True, help="Each is kept in `run_secs`.")
+@click.option("--only", default="", help="A regular expression for the kernels' names.")
+def turns(folder: Path, timings: int, only: str) -> None:
+    """Time each kernel's candidates of a packed folder again, in turns, on the machine that first timed them."""
     log = tuning_logs.read(folder)
-    write_both_timings(folder, log, timed_again(log, log.records.dropna(subset="seconds")))
+    rows = with_whole_times(log)
+    groups = [group for _, group in rows[rows.kernel.str.contains(only)].groupby(GROUP)]
+    passes = [pd.concat(timed_in_turns(log, groups)) for _ in range(timings)]
+    write_times(folder, log, pd.concat(passes, axis=1))
 
 
 @main.command()
@@ -160,34 +179,19 @@ def twice(folder: Path) -> None:
 @click.option("--kernels", default=8, show_default=True)
 @click.option("--candidates", default=24, show_default=True)
 def retime(folder: str, kernels: int, candidates: int) -> None:
-    """Build and time a random sample again, and say how well the two timings agree."""
+    """Time a random sample again in turns, and say how well the stored times agree with that."""
     log = tuning_logs.read(folder)
-    rows = table(log).dropna(subset=["seconds", "probe"])
+    rows = with_whole_times(log)
     rows = rows[rows.groupby("workload").seconds.transform("size") >= candidates]
     rows = rows[rows.workload.isin(rows.workload.drop_duplicates().sample(kernels, random_state=0))]
-    rows = rows.groupby("workload").sample(candidates, random_state=0)
-    rows = timed_again(log, rows)
-    rows = rows.dropna(subset="probe_again")
-    pairs = {
-        "as timed": (rows.seconds * rows.drift, rows.again),
-        "drift divided out": (
-            rows.seconds,
-            rows.again / drift(rows.probe_again.astype(float), rows.workload),
-        ),
-    }
-    for name, (first, second) in pairs.items():
-        error = np.log(first / second)
-        error -= error.groupby(rows.workload).transform("median")
-        ranks = (
-            first.groupby(rows.workload)
-            .rank()
-            .groupby(rows.workload)
-            .corr(second.groupby(rows.workload).rank())
-        )
-        click.echo(
-            f"{name}: {len(rows)} differ by {np.expm1(error.abs().median()):.1%} in the median and "
-            f"{np.expm1(error.abs().quantile(0.9)):.1%} at the 90th percentile; Spearman {ranks.mean():.3f}"
-        )
+    groups = [group.sample(candidates, random_state=0) for _, group in rows.groupby(GROUP)]
+    pairs = [(rows.seconds[again.index], again) for again in timed_in_turns(log, groups)]
+    errors = pd.concat([np.log(first / second) for first, second in pairs]).abs()
+    ranks = np.mean([first.rank().corr(second.rank()) for first, second in pairs])
+    click.echo(
+        f"{len(errors)} differ by {np.expm1(errors.median()):.1%} in the median and "
+        f"{np.expm1(errors.quantile(0.9)):.1%} at the 90th percentile; Spearman {ranks:.3f}"
+    )
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Settings:
     slow: float = 3.0  # A run this many times longer than the best is not repeated.
     cut: float = 0.25  # A run that is three times slower still is ended, once it has also lasted this long.
     cold_weights: bool = False  # Whether a kernel with constant weights is also timed with those in no cache.
+    checks: bool = True  # Whether a possible new best's output is checked.
 
 
 def _operations(mod: tvm.IRModule) -> float:

@@ -100,7 +100,7 @@ def relative_error(exact: MeasureContext, other: MeasureContext) -> float:
 def checks_below(context: MeasureContext, settings: Settings) -> float:
     """The time under which a candidate's output is checked before the time is believed."""
     possible = context.quick_to_check and not isinstance(context.expected, Unchecked)
-    return context.best if settings.confirmation and possible else 0.0
+    return context.best if settings.confirmation and settings.checks and possible else 0.0
 
 
 def with_output_check(

@@ -27,9 +27,12 @@ from tircost.space.variants.variant import Form
 from tircost.tuning.journal import Journal
 from tircost.tuning.stop import Stop
 from tircost.tuning.task import Task, task_of
+from tuning_logs.store.log import GROUP
 
 # A corpus gains more from further candidates than from careful ones.
-SETTINGS = Settings(build_timeout=1.5, run_timeout=0.5, timing=0.01, confirmation=0, slow=6.0, cut=0.08)
+SETTINGS = Settings(
+    build_timeout=1.5, run_timeout=0.5, timing=0.01, confirmation=0.01, slow=6.0, cut=0.08, checks=False
+)
 _NEAR_BEST_BATCH = 4
 # A rule's likeliest schedules, among which a run with no trial chooses, are up to half of a kernel's candidates.
 _GUESSES = 6
@@ -149,18 +152,20 @@ def collect(
         return summary
 
 
-def drift(probes: pd.Series, kernels: pd.Series) -> pd.Series:
-    """How much slower than usual the core was for each record of a kernel; 1 where there is no probe."""
-    return ((probes / probes.groupby(kernels).transform("median")) ** SENSITIVITY).fillna(1.0)
+def drift(log: tuning_logs.Log) -> pd.Series:
+    """By how much each record's time is longer than at the speed that the core usually had during its kernel.
+
+    Times that were scaled to the best candidate's all err alike. Otherwise the probe tells.
+    """
+    notes = pd.DataFrame(log.notes(), log.records.index).reindex(columns=["probe", "drift"]).astype(float)
+    usual = notes.groupby([log.records[name] for name in GROUP], observed=True).transform("median")
+    return (1 / usual["drift"]).fillna((notes["probe"] / usual["probe"]) ** SENSITIVITY).fillna(1.0)
 
 
 def without_drift(log: tuning_logs.Log) -> tuning_logs.Log:
     """The log as if the core's speed had not changed from one candidate of a kernel to the next."""
     steady = log.subset(None)
-    probes = pd.Series([notes.get("probe") for notes in log.notes()], log.records.index, float)
-    steady.records = log.records.assign(
-        seconds=log.records["seconds"] / drift(probes, log.records["workload"])
-    )
+    steady.records = log.records.assign(seconds=log.records["seconds"] / drift(log))
     return steady
 
 
