@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 16 * 16
 
 def _is_tile(buffer: Any) -> bool:
     is_small = all_constant(buffer.shape) and prod(map(int, buffer.shape)) <= _MOST_ELEMENTS
-    return is_small and len(buffer.shape) == 1 and str(buffer.dtype) in ("float32", "int32")
+    return is_small and len(buffer.shape) == 1 and "x" not in str(buffer.dtype)
 
 
 def _in_each_group(first: Any, second: Any, lanes: int, picks: list[tuple[int, int]]) -> Any:

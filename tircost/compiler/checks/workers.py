@@ -4,23 +4,26 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 
-from tircost.frontends.network import Arrays, Network, clock_for, latency
+from tircost.frontends.network import Arrays, Network, clock_for, latency, nudge_for
+from tircost.ir.tensors import copied
 from tircost.measure.building import compile_kernel
 from tircost.measure.kernel_runner import set_threads
 from tircost.runtime.model import CompiledModel
 from tircost.verify.network_compare import Explanation, NetworkTolerance, explain
+from tircost.verify.tolerance import is_float
 
 RUN_SECONDS = 900.0
 _SLOW_SECONDS = 2.0  # A run this long, as an untuned network's is, needs no warm-up and is not repeated.
 _TURNS, _TURN_SECONDS = 9, 0.03
 _VARIATION_SECONDS, _FEWEST_VARIATIONS = 20.0, 6
-_NEAR_TIES = 1e-3  # Among the integers of one kernel, when the one to blame is sought.
+_NUDGES = 32
 
 _held: list[Network] = []
 
@@ -82,27 +85,53 @@ def run_in_turns(paths: Sequence[Path], cores: int, sets: Sequence[Arrays]) -> l
     return (np.median(times / paces, axis=0) * np.median(paces, axis=0)).T.tolist()
 
 
+def _nudged(argument: Any, rng: np.random.Generator) -> Any:
+    """A copy, with noise in the last digits of its floats."""
+    if isinstance(argument, int):
+        return argument
+    values = argument.numpy()
+    if is_float(values.dtype):
+        noise = rng.uniform(-1, 1, values.shape) * nudge_for(values.dtype, is_rounded=False)
+        values = (values * (1 + noise)).astype(values.dtype)
+    return copied(values)
+
+
+def _differs(kernel: Any, given: Sequence[Any], wanted: Sequence[Any], rounding: NetworkTolerance) -> bool:
+    """Whether some result is not the wanted one, however the floats that it is given are nudged.
+
+    Two right kernels may round a near tie apart, and a quantized layer can have thousands.
+    """
+    tensors = [at for at, each in enumerate(given) if not isinstance(each, int)]
+    wrong, rng = dict.fromkeys(tensors, np.array(True)), np.random.default_rng(0)
+    exact = [each if isinstance(each, int) else each.copyto(each.device) for each in given]
+    for arguments in chain([exact], ([_nudged(each, rng) for each in given] for _ in range(_NUDGES))):
+        kernel(*arguments)
+        left = {
+            at: each & rounding.exceeded(arguments[at].numpy(), wanted[at].numpy())
+            for at, each in wrong.items()
+        }
+        if not (wrong := {at: each for at, each in left.items() if each.any()}):
+            return False
+    return True
+
+
 def first_wrong_kernel(
     untuned: Path, programs: dict[str, tvm.IRModule], inputs: Arrays, rounding: NetworkTolerance
 ) -> str | None:
     """At each call in the untuned library, give the scheduled kernel the same arguments."""
     model = CompiledModel(untuned)
     compiled = {name: compile_kernel(program, model.target)["main"] for name, program in programs.items()}
-    copies: list[Any] = []
-    shares: list[tuple[str, float]] = []  # Of each call's elements that differ.
+    given: list[Any] = []
+    wrong: list[str] = []
 
     def watch(_function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> None:
-        if name not in compiled:
+        if name not in compiled or wrong:
             return
         if before:
-            copies[:] = [each if isinstance(each, int) else each.copyto(each.device) for each in arguments]
-            compiled[name](*copies)
-            return
-        pairs = [(a, b) for a, b in zip(copies, arguments, strict=True) if not isinstance(a, int)]
-        masks = [rounding.exceeded(a.numpy(), b.numpy()) for a, b in pairs]
-        shares.extend((name, float(each.mean())) for each in masks if each.any())
+            given[:] = [each if isinstance(each, int) else each.copyto(each.device) for each in arguments]
+        elif _differs(compiled[name], given, arguments, rounding):
+            wrong.append(name)
 
     model._machine.set_instrument(watch)
     model(inputs)
-    plainly_wrong = [name for name, share in shares if share > _NEAR_TIES]
-    return next(iter(plainly_wrong or [name for name, _ in shares]), None)
+    return next(iter(wrong), None)

@@ -45,7 +45,7 @@ def _sum_through_16_bits(quads: list[tuple[Any, Any]], dot: Dot) -> Any:
 
 
 def updated(dot: Dot, total: Any, data: Any, weight: Any) -> Any:
-    """All three are vectors of 32-bit lanes."""
+    """All three are vectors of as many bits."""
     result = f"{dot.total}x{dot.lanes}"
     if dot.data == "bfloat16":
         return tirx.call_pure_extern(result, _wrapper_name(dot), total, data, weight)

@@ -6,6 +6,7 @@ have only seven: its instruction on bytes, `pmaddubsw`, would saturate.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 import tvm
@@ -29,6 +30,7 @@ from tircost.space.variants.vector_epilogue import VectorOutput
 _MAY_WRAP = tirx.Cast, tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift
 # What is added to bytes of the other signedness, so that they fit this type.
 _SHIFTS = {"int8": -128, "uint8": 128}
+_FEW_USES = 8
 _NAMES = {"int8": "byte-quads", "uint8": "byte-quads", "int16": "int16-pairs", "bfloat16": "bfloat16-pairs"}
 
 
@@ -128,6 +130,12 @@ class _Product:
     def _sizes(self, axes: list[int]) -> list[int]:
         return [self._stage.extents[axis] for axis in axes]
 
+    def _weights_byte(self, dot: Dot, uses: int) -> str | None:
+        """The type in which weights wait to be widened, if they are used so seldom that memory sets the pace."""
+        if dot.weight != "int16" or uses > _FEW_USES:
+            return None
+        return next((each for each in ("int8", "uint8") if _fits(self._weight, each)), None)
+
     def nests(self, rewriter: KernelRewriter, dot: Dot, registers: int) -> dict[Stage, list[Any]]:
         """Those that stand for the sum, and none for an epilogue that is merged into them."""
         stage, lanes, terms, sizes = self._stage, dot.lanes, dot.terms, self._sizes
@@ -144,7 +152,11 @@ class _Product:
             [each for at, each in enumerate(row) if at != along] for row in (load.source.shape, load.indices)
         )
         a = rewriter.buffer("dots_data", [*map(int, shape), terms * steps], stored)
-        b = rewriter.buffer("dots_weights", [*sizes(batch), panels, *sizes(window), steps, span], "int32")
+        byte = self._weights_byte(dot, uses=prod(sizes(outer)) // prod(sizes(batch)))
+        row = [span * terms] if byte else [span]
+        b = rewriter.buffer(
+            "dots_weights", [*sizes(batch), panels, *sizes(window), steps, *row], byte or "int32"
+        )
         # Lowering fails if it gives this the memory of a buffer of another type, which it does only within a scope.
         sums = rewriter.buffer("dots_sums", [*sizes(outer), panels, vectors], f"{dot.total}x{lanes}", "local")
         excess = rewriter.buffer("dots_excess", [*sizes(batch), panels * span], "int32")  # Due to the shift.
@@ -159,11 +171,18 @@ class _Product:
 
         def interleave(*axes: Any) -> Any:
             *place, step, lane = axes
-            column, word = place.pop(len(batch)) * span + lane, None
-            for term in (step * terms + at for at in reversed(range(terms))):
+            first_column = place.pop(len(batch)) * span
+
+            def weight_at(lane: Any, at: Any) -> Any:
+                term, column = step * terms + at, first_column + lane
                 ends = (term, depth, terms), (column, width, span)
-                value = self._at(weight, [*batch, *window, k, n], [*place, term, column], *ends)
-                word = value if word is None else word * 2**bits + value.astype(f"uint{bits}").astype("int32")
+                return self._at(weight, [*batch, *window, k, n], [*place, term, column], *ends)
+
+            if byte:
+                return b, axes, weight_at(lane // terms, lane % terms).astype(byte)
+            word = weight_at(lane, terms - 1)
+            for at in reversed(range(terms - 1)):
+                word = word * 2**bits + weight_at(lane, at).astype(f"uint{bits}").astype("int32")
             return b, axes, word
 
         def sum_weights(*axes: Any) -> Any:
@@ -180,7 +199,9 @@ class _Product:
             pixel = [self._at(index, outer + window, place + taps) for index in kept]
             few = tirx.reinterpret("int32", tirx.BufferLoad(a, [*pixel, tirx.Ramp(step * terms, 1, terms)]))
             own = [place[outer.index(at)] for at in batch]
-            weights = tirx.BufferLoad(b, [*own, panel, *taps, step, tirx.Ramp(vector * lanes, 1, lanes)])
+            count = lanes * terms if byte else lanes
+            weights = tirx.BufferLoad(b, [*own, panel, *taps, step, tirx.Ramp(vector * count, 1, count)])
+            weights = tirx.Cast(f"{dot.weight}x{count}", weights) if byte else weights
             return (
                 sums,
                 result,
