@@ -58,6 +58,7 @@ class CpuBackend(Backend):
             convolution_operands,
             ieee,
             int8_activations,
+            layer_scalars,
             layout,
             matmul_operands,
             max_pools,
@@ -86,6 +87,7 @@ class CpuBackend(Backend):
             constant_folding.fold_transposes,
             convolution_operands.read_bytes_in_place,
             max_pools.pool_rows_first,
+            layer_scalars.load_scalars_of_layers,
             scatters.legalize_with_own_scatters,
             # Each operator is now a call of a kernel.
             upper_bounds.isolate_kernels_that_compute_with_sizes,
