@@ -168,3 +168,24 @@ def test_one_library_serves_a_range_of_batches_and_heights(tmp_path):
     for shape in [(1, 5, 4, 6), (2, 5, 7, 6)]:
         inputs = {"x": steps(*shape)}
         np.testing.assert_array_equal(library(inputs)["y"], ReferenceEvaluator(model).run(None, inputs)[0])
+
+
+def test_layers_that_differ_only_in_their_scales_share_a_kernel(tmp_path):
+    def network(layers):
+        step = "m{1} = MatMul(h{0}, w{1}) h{1} = Mul(m{1}, s{1})"
+        text = " ".join(step.format(at, at + 1) for at in range(layers))
+        constants = {f"w{at + 1}": np.roll(np.eye(8, dtype="float32"), at, 0) for at in range(layers)}
+        constants |= {f"s{at + 1}": scale(at + 2) for at in range(layers)}
+        return model_of(f"h0 = Identity(x) {text} y = Identity(h{layers})", inputs, constants)
+
+    inputs = {"x": np.arange(24, dtype="float32").reshape(3, 8)}
+    assert len(assert_standard(network(4), inputs, tmp_path)) == 1
+
+
+def test_values_far_beyond_the_range_saturate(tmp_path):
+    x = np.array(
+        [-np.inf, -1e30, -3e9, -9.5, -2.5, -0.5, 0.5, 1.5, 2.5, 7, 9, 200, 3e9, 1e30, np.inf], "float32"
+    )
+    model = model_of("y = QuantizeLinear(x, s, z)", {"x": x}, {"s": scale(1), "z": np.array(100, "uint8")})
+    _, library = compiled(network_of(model, tmp_path), targets.resolve("native", 1), tmp_path)
+    np.testing.assert_array_equal(library({"x": x})["y"], np.clip(np.rint(x) + 100, 0, 255))

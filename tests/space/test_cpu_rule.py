@@ -252,5 +252,5 @@ def test_a_map_that_rounds_moves_whole_vectors(shape, cpu):
     (candidate,) = Space(kernel, cpu).first()
     with tvm.target.Target({**cpu.export(), "opt-level": 0}) as unoptimized:
         code = tvm.tirx.build(with_libm_calls(candidate.mod["main"]), unoptimized).inspect_source("ll")
-    assert "llvm.nearbyint.v" in code and "llvm.nearbyint.f32" not in code
+    assert re.search(r"llvm.l?rint.v", code) and not re.search(r"llvm.l?rint.(i32.)?f32", code)
     assert not re.search(r"extractelement <\d+ x i32>", code), "it has a vector of addresses"

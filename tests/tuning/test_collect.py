@@ -1,6 +1,7 @@
 import json
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from tircost import kernels
 from tircost.measure import cold_weights
 from tircost.space.rules.stock import Stock
 from tircost.tuning import corpus
+from tuning_logs.store.log import GROUP
 
 
 @pytest.fixture
@@ -118,3 +120,11 @@ def test_each_cold_call_reads_other_memory_and_keeps_its_other_arguments():
     assert all(given[0] is data and tuple(given[1].shape) == (64, 100) for given in calls)
     addresses = np.sort([given[1].data_ptr() for given in calls])
     assert np.diff(addresses).min() >= 64 * 100 * 4 and not (addresses % 64).any()
+
+
+def test_drift_follows_the_leader_where_there_was_one_and_else_the_probe():
+    records = pd.DataFrame({name: [*"aaabbb"] for name in GROUP})
+    notes = [{"probe": 9.0, "drift": 4.0}, {"probe": 1.0, "drift": 2.0}, {"drift": 2.0}]
+    notes += [{"probe": each} for each in (1.0, 1.0, 2.0)]
+    found = corpus.drift(SimpleNamespace(records=records, notes=lambda: notes))
+    assert found.tolist() == pytest.approx([0.5, 0.5, 0.5, 1, 1, 2**corpus.SENSITIVITY])

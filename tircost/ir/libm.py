@@ -21,11 +21,12 @@ _SUFFIXES = {"float32": "f", "float64": ""}
 def as_libm_call(call: Any) -> Any:
     """Any other call is returned as it is."""
     name = operator_name(call)
-    if name not in (*_FUNCTIONS, "tirx.nearbyint", "tirx.rsqrt") or dtype_of(call) not in _SUFFIXES:
+    if name == "tirx.nearbyint" and dtype_of(call).partition("x")[0] in _SUFFIXES:
+        # It differs only in a flag, and LLVM joins it and a cast into one instruction.
+        return tirx.call_llvm_pure_intrin(dtype_of(call), "llvm.rint", *call.args)
+    if name not in (*_FUNCTIONS, "tirx.rsqrt") or dtype_of(call) not in _SUFFIXES:
         return call
     dtype, (argument,) = dtype_of(call), call.args
-    if name == "tirx.nearbyint":
-        return tirx.call_llvm_pure_intrin(dtype, "llvm.nearbyint", argument)
     if name == "tirx.rsqrt":
         return tirx.const(1, dtype) / tirx.sqrt(argument)
     return tirx.call_pure_extern(dtype, _FUNCTIONS[name] + _SUFFIXES[dtype], argument)

@@ -9,6 +9,7 @@ import tvm
 
 import featurize
 from costmodel import Ranker
+from tests.space.running import assert_same, outputs
 from tests.space.variants.test_algorithms import best_guess, integer_matmul, variants
 from tircost import kernels, targets
 from tircost.ir import weights
@@ -101,3 +102,12 @@ def test_the_correction_for_constant_weights_is_made_once(spec):
     schedule = Space(form, ZEN5).first()[0].schedule
     assert "dots_excess" in [each.name for each in weights.split(schedule.mod).each_call["main"].params]
     assert verdict_on(MeasureContext(kernel, ZEN5), schedule, form=form).matches
+
+
+@pytest.mark.parametrize(("rows", "stored"), [(2, "int8"), (9, "int32")])
+def test_without_vnni_weights_that_few_rows_use_stay_bytes(rows, stored):
+    kernel = kernels.load(f"dense:{rows}x40x37,dtype=int8,weights=constant")
+    program = best_guess(variants(kernel, ZEN3)["int16-pairs"], ZEN3)
+    arguments = {each.name: str(each.dtype) for each in weights.split(program).each_call["main"].params}
+    assert arguments["dots_weights"] == stored
+    assert_same(outputs(on_host(program), kernel), outputs(kernel))

@@ -1,0 +1,53 @@
+"""What is done to a lowered kernel before LLVM sees it."""
+
+import re
+
+import numpy as np
+import pytest
+import tvm
+from tvm import te, tirx
+
+from tests.space.running import AVX2, AVX512, on_both_cpus
+from tircost import targets
+from tircost.measure.building import compile_kernel
+from tircost.space.space import Space
+from tuning_logs.store.writer import as_module
+
+
+def kernel_of(given, shape, element):
+    x = te.placeholder(given.shape, str(given.dtype), "x")
+    return as_module(te.create_prim_func([x, te.compute(shape, lambda *index: element(x, *index), "y")]))
+
+
+def transposing(given):
+    return kernel_of(given, given.shape[::-1], lambda x, i, j: x[j, i])
+
+
+def result(program, given, like):
+    found = tvm.runtime.tensor(np.zeros_like(like, order="C"))
+    compile_kernel(program, targets.resolve())(tvm.runtime.tensor(given), found)
+    return found.numpy()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "float16", "int64", "bool"])
+@pytest.mark.parametrize("shape", [(24, 40), (16, 512), (21, 70), (12, 20)])
+def test_a_tile_is_transposed_whatever_its_type_and_size(shape, dtype):
+    given = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 250, shape).astype(dtype)
+    program = Space(transposing(given), AVX512).first()[0].mod
+    np.testing.assert_array_equal(result(program, given, given.T), given.T)
+
+
+@on_both_cpus
+def test_a_transposed_tile_is_not_put_together_from_single_elements(cpu):
+    program = Space(transposing(np.zeros((72, 88), "float32")), cpu).first()[0].mod
+    code = compile_kernel(program, cpu).inspect_source("s")
+    assert 0 < len(re.findall(r"\tv(perm|unpck|shuf|insert|blend|gather|movss|movlh|movhl)", code)) <= 24
+
+
+def test_rounding_to_an_integer_takes_one_instruction_and_ties_go_to_even():
+    given = np.arange(-32, 32, dtype="float32") / 4
+    kernel = kernel_of(given, given.shape, lambda x, i: tirx.nearbyint(x[i]).astype("int32"))
+    program, wanted = Space(kernel, AVX2).first()[0].mod, np.rint(given).astype("int32")
+    code = compile_kernel(program, AVX2).inspect_source("s")
+    assert "vcvtps2dq" in code and "vround" not in code
+    np.testing.assert_array_equal(result(program, given, wanted), wanted)
