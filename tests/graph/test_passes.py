@@ -12,10 +12,12 @@ import numpy as np
 import onnx
 import pytest
 import tvm
+from tvm import relax
 
 import featurize
 import tircost
 from tests.space.running import AVX2, on_both_cpus
+from tests.space.test_intrinsics import packed_matmul
 from tircost import frontends, kernels, targets
 from tircost.compiler import building, library, pipeline
 from tircost.ir import tensors, weights
@@ -260,8 +262,15 @@ def test_a_library_with_stock_s_dot_products_compiles(tmp_path):
         )
 
     vnni = targets.resolve("cascadelake", 1)
-    network = network_of("(uint8[4,8] x, int8[8,16] z) => (y) { y = MatMulInteger(x, z) }", tmp_path)
-    (task,) = pipeline.tasks_of(mod := pipeline.fuse(network, vnni), vnni)
+    builder, kernel = relax.BlockBuilder(), packed_matmul()["main"].without_attr("global_symbol")
+    given = [
+        relax.Var(name, relax.TensorType(each.shape, each.dtype))
+        for name, each in zip("xw", kernel.params[:2], strict=True)
+    ]
+    with builder.function("main", given):
+        call = relax.call_tir(builder.add_func(kernel, "matmul"), given, relax.TensorType((6, 48), "int32"))
+        builder.emit_func_output(builder.emit(call))
+    (task,) = pipeline.tasks_of(mod := builder.get(), vnni)
     assert (
         building.build(mod, {task: tensorized(task.mod)}, vnni, tmp_path / "model.so").applied[task.name] == 1
     )

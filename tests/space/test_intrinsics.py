@@ -1,4 +1,4 @@
-"""Bytes times bytes: our rule for VNNI, and which of stock's intrinsics are kept."""
+"""Bytes times bytes: VNNI in any layout, and which of stock's intrinsics are kept."""
 
 from random import Random
 
@@ -7,9 +7,11 @@ import tvm
 from tvm import te, topi
 
 from tircost import kernels, targets
+from tircost.measure import MeasureContext
 from tircost.measure.building import compile_kernel
-from tircost.measure.checking import check
+from tircost.measure.checking import verdict_on
 from tircost.space.space import Space
+from tircost.space.variants import forms
 from tuning_logs.store.writer import as_module
 
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
@@ -22,6 +24,10 @@ def matmul(weight_shape, read):
         (6, 48), lambda i, j: te.sum(a[i, k].astype("int32") * read(b, j, k).astype("int32"), k), "C"
     )
     return as_module(te.create_prim_func([a, b, c]))
+
+
+def packed_matmul():
+    return matmul((3, 8, 16, 4), lambda b, j, k: b[j // 16, k // 4, j % 16, k % 4])
 
 
 def convolution():
@@ -40,9 +46,10 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_vnni_is_used_whatever_the_weight_s_layout(name, capfd):
     mod, target = KERNELS[name](), targets.resolve(X86 | {"mcpu": "cascadelake"}, 2)
-    candidate = next(Space(mod, target).random(Random(0)))
+    form = forms(mod, target)[-1].mod
+    candidate = next(Space(form, target).random(Random(0)))
     assert "vpdpbusd" in compile_kernel(candidate.mod, target).inspect_source("asm")
-    verdict = check(mod, candidate.schedule, target)
+    verdict = verdict_on(MeasureContext(mod, target), candidate.schedule, form=form)
     assert verdict.matches or (targets.why_not_here(target) and verdict.words.endswith("it matches"))
     assert not capfd.readouterr().err
 
@@ -63,6 +70,11 @@ def test_an_intrinsic_that_is_wrong_or_does_not_fit_gives_way_to_loops_in_silenc
     assert space.last_resort is None
     assert not any("auto_tensorize" in str(sketch.trace) for sketch in space.sketches)
     assert not capfd.readouterr().err
+
+
+def test_stock_s_dot_products_are_tried_on_a_weight_that_is_packed_for_them():
+    space = Space(packed_matmul(), targets.resolve(X86 | {"mcpu": "cascadelake"}, 1))
+    assert any("auto_tensorize" in str(sketch.trace) for sketch in space.sketches)
 
 
 def test_llvm_still_refuses_stock_s_vnni():

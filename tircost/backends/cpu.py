@@ -21,10 +21,9 @@ class CpuBackend(Backend):
 
     def rules(self) -> Sequence[Any]:
         from tircost.space.rules.cpu import Cpu
-        from tircost.space.rules.cpu.vnni import Vnni
         from tircost.space.rules.stock import Stock
 
-        return [Vnni(), Cpu(), Stock()]
+        return [Cpu(), Stock()]
 
     def variants(self) -> Sequence[Any]:
         from tircost.space.variants import (

@@ -18,6 +18,7 @@ from tircost.measure.building import compile_kernel
 from tircost.measure.checking import verdict_on
 from tircost.measure.host_lowering import on_host
 from tircost.space.space import Space
+from tircost.space.variants import forms
 from tircost.tuning.task import at_precision, task_of
 from tircost.tuning.tuner import favourites
 
@@ -111,3 +112,26 @@ def test_without_vnni_weights_that_few_rows_use_stay_bytes(rows, stored):
     arguments = {each.name: str(each.dtype) for each in weights.split(program).each_call["main"].params}
     assert arguments["dots_weights"] == stored
     assert_same(outputs(on_host(program), kernel), outputs(kernel))
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "dtype", "variant"),
+    [
+        (ZEN5, 3, "int8", "byte-quads"),
+        (N1, 4, "int8", "byte-quads"),
+        (ZEN3, 1, "int8", "int16-pairs"),
+        (ZEN5, 2, "bfloat16", "bfloat16-pairs"),
+    ],
+)
+def test_a_stem_whose_channels_fit_one_lane_is_built(target, channels, dtype, variant):
+    kernel = kernels.load(f"conv2d:1x9x9x{channels}x32,stride=2,dtype={dtype},weights=constant")
+    form = variants(kernel, target)[variant]
+    schedule = Space(form, target).first()[0].schedule
+    compile_kernel(schedule.mod, target)
+    assert verdict_on(MeasureContext(kernel, target), schedule, form=form).matches
+
+
+def test_with_vnni_no_form_of_a_layer_of_bytes_needs_stock_s_slow_search():
+    for spec in ("conv2d:1x7x7x16x32", "depthwise:1x7x7x32"):
+        found = forms(kernels.load(f"{spec},dtype=int8"), ZEN5)
+        assert all(Space(each.mod, ZEN5).is_guided for each in found)

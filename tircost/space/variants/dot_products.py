@@ -6,7 +6,9 @@ have only seven: its instruction on bytes, `pmaddubsw`, would saturate.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from math import prod
+from operator import or_
 from typing import Any
 
 import tvm
@@ -75,6 +77,15 @@ def _panel_vectors(width: int, lanes: int, registers: int) -> int:
     """A panel is as wide as a register tile, and divides the width if one can."""
     usual = (4, 2, 3) if registers > 16 else (2, 3)
     return 1 if width <= lanes else next((each for each in usual if width % (each * lanes) == 0), 2)
+
+
+def _word(terms: Sequence[Any], bits: int) -> Any:
+    """An int32 with the low bits of each, the first lowest."""
+    fields = (
+        each.astype(f"uint{bits}").astype("uint32") << tirx.const(bits * at, "uint32")
+        for at, each in enumerate(terms)
+    )
+    return reduce(or_, fields).astype("int32")
 
 
 class _Product:
@@ -151,7 +162,12 @@ class _Product:
         shape, kept = (
             [each for at, each in enumerate(row) if at != along] for row in (load.source.shape, load.indices)
         )
-        a = rewriter.buffer("dots_data", [*map(int, shape), terms * steps], stored)
+        in_words = steps == 1  # Lowering fails on a vector at a constant place.
+        a = rewriter.buffer(
+            "dots_data",
+            [*map(int, shape), *([] if in_words else [terms * steps])],
+            "int32" if in_words else stored,
+        )
         byte = self._weights_byte(dot, uses=prod(sizes(outer)) // prod(sizes(batch)))
         row = [span * terms] if byte else [span]
         b = rewriter.buffer(
@@ -164,10 +180,18 @@ class _Product:
         output = VectorOutput(stage, rewriter, lanes) if direct else None
         whole = None if direct else rewriter.buffer("dots_out", [*sizes(outer), panels * span], dot.total)
 
+        def data_at(pixel: Sequence[Any], term: Any) -> Any:
+            value = self._with_load(tirx.BufferLoad(load.source, [*pixel[:along], term, *pixel[along:]]))
+            return self._at(value + shift if shift else value, [], [])
+
         def convert(*axes: Any) -> Any:
-            value = self._with_load(tirx.BufferLoad(load.source, [*axes[:along], axes[-1], *axes[along:-1]]))
-            value = value + shift if shift else value
-            return a, axes, self._at(value, [], [], (axes[-1], depth, terms)).astype(stored)
+            if in_words:
+                return a, axes, _word([data_at(axes, at) for at in range(depth)], bits)
+            return (
+                a,
+                axes,
+                self._at(data_at(axes[:-1], axes[-1]), [], [], (axes[-1], depth, terms)).astype(stored),
+            )
 
         def interleave(*axes: Any) -> Any:
             *place, step, lane = axes
@@ -180,10 +204,7 @@ class _Product:
 
             if byte:
                 return b, axes, weight_at(lane // terms, lane % terms).astype(byte)
-            word = weight_at(lane, terms - 1)
-            for at in reversed(range(terms - 1)):
-                word = word * 2**bits + weight_at(lane, at).astype(f"uint{bits}").astype("int32")
-            return b, axes, word
+            return b, axes, _word([weight_at(lane, at) for at in range(terms)], bits)
 
         def sum_weights(*axes: Any) -> Any:
             place = axes[: len(batch) + 1]
@@ -197,7 +218,8 @@ class _Product:
             *place, panel, vector = result = list(axes[: len(outer) + 2])
             *taps, step = axes[len(result) :]
             pixel = [self._at(index, outer + window, place + taps) for index in kept]
-            few = tirx.reinterpret("int32", tirx.BufferLoad(a, [*pixel, tirx.Ramp(step * terms, 1, terms)]))
+            place_in_pixel = [] if in_words else [tirx.Ramp(step * terms, 1, terms)]
+            few = tirx.reinterpret("int32", tirx.BufferLoad(a, [*pixel, *place_in_pixel]))
             own = [place[outer.index(at)] for at in batch]
             count = lanes * terms if byte else lanes
             weights = tirx.BufferLoad(b, [*own, panel, *taps, step, tirx.Ramp(vector * count, 1, count)])

@@ -35,6 +35,7 @@ _UNSHARED = 1.06  # The cost of rows that cannot be cut into bands for an earlie
 _SPILL_CYCLES_PER_BYTE = 0.25  # To write two buffers beyond the l2 cache, and to read them back.
 _CYCLES_A_READ = 0.7  # Where one result is summed at a time.
 _MOST_REDUCTIONS = 24
+_PACKED = (16, 4), (4, 4)  # The last sizes of a weight: lanes, and terms.
 _SHORT_ROW_VECTORS = 24  # Of float32.
 
 
@@ -119,9 +120,12 @@ def _has_short_rows(reductions: list[Reduction], facts: Machine) -> bool:
 
 
 def _stock_adds_nothing(stage: Stage, target: tvm.target.Target) -> bool:
-    """Whether stock's rules have nothing to add. They may for a gathering sum, and know some dot products."""
+    """They may add something for a gathering sum, and for bytes that are packed for a dot product already."""
     has_dots = any(target_has_features(each, target) for each in ("avx512vnni", "dotprod"))
-    return all(None not in read.strides and (read.width > 1 or not has_dots) for read in stage.reads)
+    is_packed = any(
+        read.width == 1 and tuple(map(int, read.buffer.shape))[-2:] in _PACKED for read in stage.reads
+    )
+    return not (has_dots and is_packed) and all(None not in read.strides for read in stage.reads)
 
 
 class Cpu(Rule):
