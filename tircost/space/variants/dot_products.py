@@ -154,10 +154,12 @@ class _Product:
         outer, window = ([at for at in axes if at not in (n, k)] for axes in (stage.spatial, stage.summed))
         depth, width = stage.extents[k], stage.extents[n]
         batch = [at for at in outer if at in self._in_weight]
-        vectors, shift = _panel_vectors(width, lanes, registers), self.shift_for(dot)
+        outer.sort(key=lambda at: at not in batch)
+        steps, shift = ceil_div(depth, terms), self.shift_for(dot)
+        vectors = _panel_vectors(width, lanes, registers)
         stored, weight = dot.data.replace("bfloat", "uint"), _as_integer(self._weight)
         span, bits = vectors * lanes, 32 // terms
-        steps, panels = ceil_div(depth, terms), ceil_div(width, span)
+        panels = ceil_div(width, span)
         along = [index.same_as(self._variables[k]) for index in load.indices].index(True)
         shape, kept = (
             [each for at, each in enumerate(row) if at != along] for row in (load.source.shape, load.indices)
@@ -173,12 +175,16 @@ class _Product:
         b = rewriter.buffer(
             "dots_weights", [*sizes(batch), panels, *sizes(window), steps, *row], byte or "int32"
         )
+        # The panels come before the rows of an image, so that all of those use one while it is in the cache.
+        results = [*sizes(batch), panels, *sizes(outer[len(batch) :]), vectors]
         # Lowering fails if it gives this the memory of a buffer of another type, which it does only within a scope.
-        sums = rewriter.buffer("dots_sums", [*sizes(outer), panels, vectors], f"{dot.total}x{lanes}", "local")
+        sums = rewriter.buffer("dots_sums", results, f"{dot.total}x{lanes}", "local")
         excess = rewriter.buffer("dots_excess", [*sizes(batch), panels * span], "int32")  # Due to the shift.
-        direct = width % span == 0 and written.indices[-1].same_as(self._variables[n])
+        # Only from a buffer of panels can a later sum, as in attention, take a band of rows at a time.
+        is_last = not any(each.reduces for each in rewriter.stages[rewriter.stages.index(stage) + 1 :])
+        direct = is_last and width % span == 0 and written.indices[-1].same_as(self._variables[n])
         output = VectorOutput(stage, rewriter, lanes) if direct else None
-        whole = None if direct else rewriter.buffer("dots_out", [*sizes(outer), panels * span], dot.total)
+        whole = None if direct else rewriter.buffer("dots_out", [*sizes(outer), panels, span], dot.total)
 
         def data_at(pixel: Sequence[Any], term: Any) -> Any:
             value = self._with_load(tirx.BufferLoad(load.source, [*pixel[:along], term, *pixel[along:]]))
@@ -215,12 +221,13 @@ class _Product:
             )
 
         def multiply(*axes: Any) -> Any:
-            *place, panel, vector = result = list(axes[: len(outer) + 2])
+            *place, vector = result = list(axes[: len(results)])
+            panel = place.pop(len(batch))
             *taps, step = axes[len(result) :]
             pixel = [self._at(index, outer + window, place + taps) for index in kept]
             place_in_pixel = [] if in_words else [tirx.Ramp(step * terms, 1, terms)]
             few = tirx.reinterpret("int32", tirx.BufferLoad(a, [*pixel, *place_in_pixel]))
-            own = [place[outer.index(at)] for at in batch]
+            own = place[: len(batch)]
             count = lanes * terms if byte else lanes
             weights = tirx.BufferLoad(b, [*own, panel, *taps, step, tirx.Ramp(vector * count, 1, count)])
             weights = tirx.Cast(f"{dot.weight}x{count}", weights) if byte else weights
@@ -231,13 +238,13 @@ class _Product:
             )
 
         def scatter(*axes: Any) -> Any:
-            *place, panel, vector = axes
+            *place, vector = axes
+            panel = place.pop(len(batch))
             column, total = panel * span + vector * lanes, tirx.BufferLoad(sums, list(axes))
             if shift:
-                own = [place[outer.index(at)] for at in batch]
-                total -= tirx.BufferLoad(excess, [*own, tirx.Ramp(column, 1, lanes)])
+                total -= tirx.BufferLoad(excess, [*place[: len(batch)], tirx.Ramp(column, 1, lanes)])
             if output is None:
-                return whole, [*place, tirx.Ramp(column, 1, lanes)], total
+                return whole, [*place, panel, tirx.Ramp(vector * lanes, 1, lanes)], total
             return output.store(
                 [*(self._at(index, outer, place) for index in written.indices[:-1]), column], total
             )
@@ -246,10 +253,10 @@ class _Product:
             return (
                 written.buffer,
                 [self._at(index, [*outer, n], axes) for index in written.indices],
-                tirx.BufferLoad(whole, list(axes)),
+                tirx.BufferLoad(whole, [*axes[:-1], axes[-1] // span, axes[-1] % span]),
             )
 
-        results, summed = [*sizes(outer), panels, vectors], len(window) + 1
+        summed = len(window) + 1
         once, columns = rewriter.reads_only_weights(weight), [*map(int, excess.shape), *sizes(window), depth]
         own = [
             rewriter.nest(b.name, [*map(int, b.shape)], interleave, once=once),

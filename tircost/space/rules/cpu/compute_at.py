@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tvm import tirx
+
 from tircost.space.rules.analysis.stages import Stage
 from tircost.space.rules.cpu.nest import AttachPoint, Nest
 
@@ -11,12 +13,14 @@ def _axis_under(producer: Stage, user: Nest, point: AttachPoint) -> tuple[int, i
     """The producer's axis that a consumer's loop runs over, and how many of its values one turn needs."""
     if point.axis is None:
         return None
-    strides = {read.strides[point.axis] for read in user.stage.reads_of(producer.write.buffer)}
+    # In bytes, since only one of the two may move vectors.
+    reads = user.stage.reads_of(producer.write.buffer)
+    strides = {(read.strides[point.axis] or 0) * read.width for read in reads}
     stride = strides.pop() if len(strides) == 1 else None
     if not stride:
         return None
     for axis in producer.spatial:
-        own = producer.write.strides[axis] or 0
+        own = (producer.write.strides[axis] or 0) * producer.write.width
         if own * producer.extents[axis] == stride * user.stage.extents[point.axis] and stride % own == 0:
             return axis, point.left * stride // own
     return None
@@ -27,6 +31,8 @@ def shared_loops(
 ) -> list[AttachPoint]:
     """The loops of its consumers that it can go under, with its own axes. `needs` are the least it must keep."""
     shared: list[AttachPoint] = []
+    if producer.write.is_vector and isinstance(producer.write.node.indices[-1].base, tirx.Add):
+        return shared  # TVM cannot solve such an index for the block's axes.
     for attach_points in zip(*(user.attach_points for user in users), strict=False):
         under = {_axis_under(producer, user, point) for user, point in zip(users, attach_points, strict=True)}
         loops = {schedule.get_sref(point.loop) for point in attach_points}

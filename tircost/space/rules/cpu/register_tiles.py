@@ -15,6 +15,7 @@ from tircost.space.rules.analysis.stages import Access, Axis, Part, Stage
 
 _SHUFFLED = 5.5  # The cycles to move one vector through a transposition.
 _MOST_ROWS = 14
+_STREAMED_BYTES = 2**17
 LINE_BYTES = 64
 IsWeight = Callable[[Access], bool]
 
@@ -167,6 +168,15 @@ def _shapes(stage: Stage, lane: int, row: int | None, lanes: int, registers: int
                 yield Tile(lane, row if rows > 1 else None, rows, vectors, lanes)
 
 
+def _is_streamed(stage: Stage, read: Access, row: int) -> bool:
+    """Whether each row of a tile would have a long panel of its own, which is read once.
+
+    Memory delivers one stream faster than many: on a Zen 5, 32 GB/s against 19 for eight.
+    """
+    is_long = read.size * read.width >= _STREAMED_BYTES
+    return read.is_vector and is_long and read.strides[row] != 0 and reuse(stage, read) == 1
+
+
 def options(stage: Stage, machine: Machine, is_weight: IsWeight) -> list[tuple[float, Tile]]:
     """Each tile of a stage in normal form, with a rough count of its cycles."""
     lanes, found = stage.lanes(machine.vector_bytes), {}
@@ -185,6 +195,8 @@ def options(stage: Stage, machine: Machine, is_weight: IsWeight) -> list[tuple[f
         sharing = [at for at in others if any(read.strides[at] == 0 for read in moving)]
         spaced = any(is_spaced(read, lane) and not is_weight(read) for read in moving)
         for row in (None, *(sharing if sharing or spaced else others)[-2:]):
+            if row is not None and any(_is_streamed(stage, read, row) for read in moving):
+                continue
             outermost = 0.0 if row in (None, *(sharing or others)[-1:]) else 0.08
             for tile in _shapes(stage, lane, row, lanes, registers):
                 found[tile] = _cycles(stage, tile, machine, is_weight) * (1 + outermost)
