@@ -128,3 +128,10 @@ def test_drift_follows_the_leader_where_there_was_one_and_else_the_probe():
     notes += [{"probe": each} for each in (1.0, 1.0, 2.0)]
     found = corpus.drift(SimpleNamespace(records=records, notes=lambda: notes))
     assert found.tolist() == pytest.approx([0.5, 0.5, 0.5, 1, 1, 2**corpus.SENSITIVITY])
+
+
+@pytest.mark.usefixtures("no_builds")
+def test_at_a_lower_precision_it_measures_that_kernel_s_variants(tmp_path):
+    options = {"specs": ["matmul:8x32x32"], "candidates": 1, "cores": [1], "show": False}
+    tircost.collect(tmp_path, "znver5", precision="bfloat16", **options)
+    assert "bfloat16-pairs" in {each.get("variant") for each in tuning_logs.read(tmp_path).notes()}

@@ -15,6 +15,11 @@ _OPTIONS = (
     click.option("--time-limit", type=SECONDS, metavar="S", help="Stop this long after the command's start."),
     click.option("--seed", type=int, default=0, show_default=True, help="Fixes the random choices."),
     click.option("--exact-math", is_flag=True, help="Use no approximation and no other algorithm."),
+    click.option(
+        "--precision",
+        type=click.Choice(["bfloat16"]),
+        help="Round the float32 operands of contractions to this type. Their sums stay float32.",
+    ),
     click.option("--build-timeout", type=SECONDS, metavar="S", help="Give up on a build after this long."),
     click.option("--run-timeout", type=SECONDS, metavar="S", help="Give up on a run after this long."),
     click.option("--rpc", metavar="HOST:PORT", help="Time candidates on the servers of this RPC tracker."),

@@ -48,11 +48,6 @@ _FIELDS = (
 )
 @bindings_option
 @click.option(
-    "--precision",
-    type=click.Choice(["bfloat16"]),
-    help="Round the float32 operands of contractions to this type. Their sums stay float32.",
-)
-@click.option(
     "--reuse/--no-reuse",
     default=None,
     help="Keep winners, kernels and libraries in the cache folder, and use those there.  [default: only for a network]",

@@ -18,6 +18,7 @@ from costmodel import Ranker
 from costmodel.pretrained.rebuild import SENSITIVITY
 from tircost import kernels, targets
 from tircost.backend import backend_for
+from tircost.graph.precision import check_precision
 from tircost.ir.tir import program_key
 from tircost.measure import MeasureContext, Measurer, Settings, Stopped, open_measurer
 from tircost.space.code_size import LARGE_CODE, code_size
@@ -26,7 +27,7 @@ from tircost.space.variants import forms
 from tircost.space.variants.variant import Form
 from tircost.tuning.journal import Journal
 from tircost.tuning.stop import Stop
-from tircost.tuning.task import Task, task_of
+from tircost.tuning.task import Task, at_precision, task_of
 from tuning_logs.store.log import GROUP
 
 # A corpus gains more from further candidates than from careful ones.
@@ -81,6 +82,7 @@ def collect(
     started: float | None = None,
     show: bool = True,
     exact_math: bool = False,
+    precision: str | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Collected:
     """Measure up to `candidates` schedules of each kernel into `folder`, going on from what it holds.
@@ -91,8 +93,8 @@ def collect(
     take the thread counts in `cores` in turn: by default one, and all of this machine's. With `thin`, CPU
     schedules that unroll into much code, and would take most of the time to build, are drawn less often. Each
     variant of a kernel gets as many candidates again, unless `exact_math` rules it out. With `cold_weights`, a
-    candidate is also timed as in a network, where its weights are in no cache. `on_progress` is called after each
-    candidate.
+    candidate is also timed as in a network, where its weights are in no cache. `precision` is as in `tune`.
+    `on_progress` is called after each candidate.
     """
     if kernel_count < 1 or candidates < 1:
         raise TircostError("give at least one kernel and one candidate.")
@@ -105,6 +107,7 @@ def collect(
     )
     with Stop(time_limit, started) as stop, contextlib.ExitStack() as stack:
         base = targets.resolve(target)
+        check_precision(precision, base)
         if cold_weights and (rpc or not backend_for(base).has_cold_weights):
             raise TircostError("cold weights are timed only on this machine's CPU.")
         if not cores and targets.cores_of(base):
@@ -142,6 +145,7 @@ def collect(
             summary,
             thin and backend_for(base).slow_to_build_unrolled,
             guide,
+            precision,
         )
         with contextlib.suppress(Stopped):
             for position, spec in enumerate(specs):
@@ -178,9 +182,10 @@ class _Collector:
     summary: Collected
     thin: bool
     guide: Ranker | None
+    precision: str | None
 
     def kernel(self, workload: str | Task, target: Any, ends: _Ends, seed: int, exact_math: bool) -> None:
-        task, before = task_of(workload, target, None), self.summary.records
+        task, before = at_precision(task_of(workload, target, None), self.precision), self.summary.records
         found, shown, passed = forms(task.mod, target, exact_math), 0, 0
         if isinstance(workload, Task) and any(each.is_rewrite for each in found):
             del found[0]  # A network's kernels nearly all have a rewrite, and are compiled from that.

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
+from tvm import te, topi
 
 import featurize
 from costmodel import Ranker
@@ -13,6 +14,7 @@ from tests.space.running import assert_same, outputs
 from tests.space.variants.test_algorithms import best_guess, integer_matmul, variants
 from tircost import kernels, targets
 from tircost.ir import weights
+from tircost.ir.blocks import outer_blocks
 from tircost.measure import MeasureContext
 from tircost.measure.building import compile_kernel
 from tircost.measure.checking import verdict_on
@@ -135,3 +137,60 @@ def test_with_vnni_no_form_of_a_layer_of_bytes_needs_stock_s_slow_search():
     for spec in ("conv2d:1x7x7x16x32", "depthwise:1x7x7x32"):
         found = forms(kernels.load(f"{spec},dtype=int8"), ZEN5)
         assert all(Space(each.mod, ZEN5).is_guided for each in found)
+
+
+@pytest.mark.parametrize(
+    ("target", "spec"),
+    [
+        (ZEN5, "conv2d:1x5x7x2x5,weights=constant,then=bias"),
+        (ZEN5, "conv2d:1x5x4x1x100"),
+        (ZEN3, "attention_scores:3x100x1x16"),
+        (ZEN3, "matmul:1x20x3"),
+    ],
+)
+def test_a_panel_that_is_only_partly_filled_is_built(target, spec):
+    kernel = kernels.load(f"{spec},dtype=int8")
+    program = best_guess(forms(kernel, target)[-1].mod, target)
+    compile_kernel(program, target)
+    assert_same(outputs(on_host(program), kernel), outputs(kernel))
+
+
+def loops_around_sums(program):
+    """For each sum of dot products, its loops of more than one turn."""
+    schedule = tvm.s_tir.Schedule(program)
+    sums = [each for each in outer_blocks(schedule) if schedule.get(each).name_hint == "dots_sums_update"]
+    loops = [map(schedule.get, schedule.get_loops(each)) for each in sums]
+    return [[loop for loop in each if loop.extent > 1] for each in loops]
+
+
+def test_a_whole_image_uses_a_panel_of_weights_before_the_next_is_read():
+    x, w = te.placeholder((1, 7, 7, 64), "uint8"), te.placeholder((3, 3, 64, 192), "int8")
+    kernel = task_of(te.create_prim_func([x, w, topi.nn.conv2d_nhwc(x, w, 1, 1, 1, "int32")]), ZEN5, {}).mod
+    program = best_guess(variants(kernel, ZEN5)["byte-quads"], ZEN5)
+    assert [int(each.extent) for each in loops_around_sums(program)[0][:2]] == [3, 7]
+
+
+def test_one_row_reads_its_weights_as_one_stream():
+    kernel = kernels.load("dense:1x1024x512,dtype=int8,weights=constant")
+    program = best_guess(variants(kernel, ZEN5)["byte-quads"], ZEN5)
+    assert loops_around_sums(program)[0][0].extent == 1024 // 64
+
+
+def test_results_that_are_one_vector_wide_still_get_a_tile_of_sums():
+    kernel = kernels.load("dense:96x16x256,dtype=int8,weights=constant")
+    program = best_guess(variants(kernel, ZEN5)["byte-quads"], ZEN5)
+    assert len(set(re.findall(r"vpdpbusd.*(%zmm\d+)\n", assembly(program, ZEN5)))) >= 8
+    assert_same(outputs(on_host(program), kernel), outputs(kernel))
+
+
+@pytest.mark.parametrize("keys", [1024, 1000])
+def test_an_attention_in_pairs_takes_a_band_of_rows_at_a_time(keys):
+    q, k, v = (te.placeholder((2, length, 32)) for length in (960, keys, keys))
+    weights = topi.nn.softmax(topi.nn.batch_matmul(q, k))
+    attention = te.create_prim_func([q, k, v, topi.nn.batch_matmul(weights, v, transpose_b=False)])
+    kernel = at_precision(task_of(attention, ZEN5, {}), "bfloat16").mod
+    form = forms(kernel, ZEN5)[-1]
+    schedule = Space(form.mod, ZEN5).first()[0].schedule
+    first, second = loops_around_sums(schedule.mod)
+    assert first[1].same_as(second[1])  # The heads come first.
+    assert verdict_on(MeasureContext(kernel, ZEN5), schedule, form=form.mod).matches

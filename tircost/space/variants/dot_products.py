@@ -2,11 +2,15 @@
 
 Every sum of integers is exact. Without VNNI, x86 multiplies operands that are widened to 16 bits, unless the weights
 have only seven: its instruction on bytes, `pmaddubsw`, would saturate.
+
+Lowering fails on a tile that reads a vector at a constant place. So data of one step is kept as words, a panel of one
+vector has one dimension, and a sum of one turn gets two vectors.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import starmap
 from math import prod
 from operator import or_
 from typing import Any
@@ -73,10 +77,18 @@ def _inline_operands(rewriter: KernelRewriter) -> None:
     rewriter.stages = stages_of(rewriter.schedule)
 
 
-def _panel_vectors(width: int, lanes: int, registers: int) -> int:
+def _panel_vectors(width: int, lanes: int, registers: int, turns: int) -> int:
     """A panel is as wide as a register tile, and divides the width if one can."""
     usual = (4, 2, 3) if registers > 16 else (2, 3)
-    return 1 if width <= lanes else next((each for each in usual if width % (each * lanes) == 0), 2)
+    return (
+        1
+        if width <= lanes and turns > 1
+        else next((each for each in usual if width % (each * lanes) == 0), 2)
+    )
+
+
+def _clamped(index: Any, size: int, step: int) -> Any:
+    return tirx.min(index, size - 1) if size % step else index
 
 
 def _word(terms: Sequence[Any], bits: int) -> Any:
@@ -156,7 +168,8 @@ class _Product:
         batch = [at for at in outer if at in self._in_weight]
         outer.sort(key=lambda at: at not in batch)
         steps, shift = ceil_div(depth, terms), self.shift_for(dot)
-        vectors = _panel_vectors(width, lanes, registers)
+        turns = [*sizes(window), steps]
+        vectors = _panel_vectors(width, lanes, registers, prod(turns))
         stored, weight = dot.data.replace("bfloat", "uint"), _as_integer(self._weight)
         span, bits = vectors * lanes, 32 // terms
         panels = ceil_div(width, span)
@@ -164,17 +177,16 @@ class _Product:
         shape, kept = (
             [each for at, each in enumerate(row) if at != along] for row in (load.source.shape, load.indices)
         )
-        in_words = steps == 1  # Lowering fails on a vector at a constant place.
+        in_words = steps == 1
         a = rewriter.buffer(
             "dots_data",
             [*map(int, shape), *([] if in_words else [terms * steps])],
             "int32" if in_words else stored,
         )
         byte = self._weights_byte(dot, uses=prod(sizes(outer)) // prod(sizes(batch)))
-        row = [span * terms] if byte else [span]
-        b = rewriter.buffer(
-            "dots_weights", [*sizes(batch), panels, *sizes(window), steps, *row], byte or "int32"
-        )
+        count = lanes * terms if byte else lanes  # The elements in a vector of weights.
+        panel_shape = [*turns, vectors * count] if vectors > 1 else [prod(turns) * count]
+        b = rewriter.buffer("dots_weights", [*sizes(batch), panels, *panel_shape], byte or "int32")
         # The panels come before the rows of an image, so that all of those use one while it is in the cache.
         results = [*sizes(batch), panels, *sizes(outer[len(batch) :]), vectors]
         # Lowering fails if it gives this the memory of a buffer of another type, which it does only within a scope.
@@ -199,26 +211,31 @@ class _Product:
                 self._at(data_at(axes[:-1], axes[-1]), [], [], (axes[-1], depth, terms)).astype(stored),
             )
 
+        def in_panel(turn: Sequence[Any], start: Any) -> list[Any]:
+            if vectors > 1:
+                return [*turn, start]
+            return [sum(each * count * prod(turns[at + 1 :]) for at, each in enumerate(turn)) + start]
+
         def interleave(*axes: Any) -> Any:
             *place, step, lane = axes
-            first_column = place.pop(len(batch)) * span
+            panel = place.pop(len(batch))
+            index = [*place[: len(batch)], panel, *in_panel([*place[len(batch) :], step], lane)]
 
             def weight_at(lane: Any, at: Any) -> Any:
-                term, column = step * terms + at, first_column + lane
-                ends = (term, depth, terms), (column, width, span)
-                return self._at(weight, [*batch, *window, k, n], [*place, term, column], *ends)
+                ends = (step * terms + at, depth, terms), (panel * span + lane, width, span)
+                named = [*batch, *window, k, n]
+                if byte:  # Lowering fails on a test of these lanes. What is read instead meets a zero, or is cropped.
+                    return self._at(weight, named, [*place, *starmap(_clamped, ends)])
+                return self._at(weight, named, [*place, *(each[0] for each in ends)], *ends)
 
             if byte:
-                return b, axes, weight_at(lane // terms, lane % terms).astype(byte)
-            return b, axes, _word([weight_at(lane, at) for at in range(terms)], bits)
+                return b, index, weight_at(lane // terms, lane % terms).astype(byte)
+            return b, index, _word([weight_at(lane, at) for at in range(terms)], bits)
 
         def sum_weights(*axes: Any) -> Any:
             place = axes[: len(batch) + 1]
-            return (
-                excess,
-                place,
-                self._at(weight, [*batch, n, *window, k], axes, (place[-1], width, span)) * shift,
-            )
+            term = self._at(weight, [*batch, n, *window, k], axes, (place[-1], width, span))
+            return excess, place, term * shift
 
         def multiply(*axes: Any) -> Any:
             *place, vector = result = list(axes[: len(results)])
@@ -227,9 +244,8 @@ class _Product:
             pixel = [self._at(index, outer + window, place + taps) for index in kept]
             place_in_pixel = [] if in_words else [tirx.Ramp(step * terms, 1, terms)]
             few = tirx.reinterpret("int32", tirx.BufferLoad(a, [*pixel, *place_in_pixel]))
-            own = place[: len(batch)]
-            count = lanes * terms if byte else lanes
-            weights = tirx.BufferLoad(b, [*own, panel, *taps, step, tirx.Ramp(vector * count, 1, count)])
+            *within, start = in_panel([*taps, step], vector * count)
+            weights = tirx.BufferLoad(b, [*place[: len(batch)], panel, *within, tirx.Ramp(start, 1, count)])
             weights = tirx.Cast(f"{dot.weight}x{count}", weights) if byte else weights
             return (
                 sums,
@@ -256,15 +272,15 @@ class _Product:
                 tirx.BufferLoad(whole, [*axes[:-1], axes[-1] // span, axes[-1] % span]),
             )
 
-        summed = len(window) + 1
+        summed = len(turns)
         once, columns = rewriter.reads_only_weights(weight), [*map(int, excess.shape), *sizes(window), depth]
         own = [
-            rewriter.nest(b.name, [*map(int, b.shape)], interleave, once=once),
+            rewriter.nest(b.name, [*sizes(batch), panels, *turns, vectors * count], interleave, once=once),
             *([rewriter.nest(excess.name, columns, sum_weights, summed, once)] if shift else []),
             rewriter.nest(a.name, [*map(int, a.shape)], convert),
             rewriter.nest(
                 sums.name,
-                [*results, *sizes(window), steps],
+                [*results, *turns],
                 multiply,
                 summed,
                 annotations=annotations_for(dot),

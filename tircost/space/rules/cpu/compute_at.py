@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm import tirx
-
+from tircost.ir.walk import positions_used
 from tircost.space.rules.analysis.stages import Stage
 from tircost.space.rules.cpu.nest import AttachPoint, Nest
 
@@ -31,7 +30,10 @@ def shared_loops(
 ) -> list[AttachPoint]:
     """The loops of its consumers that it can go under, with its own axes. `needs` are the least it must keep."""
     shared: list[AttachPoint] = []
-    if producer.write.is_vector and isinstance(producer.write.node.indices[-1].base, tirx.Add):
+    if (
+        len(positions_used(producer.write.node.indices[-1:], producer.variables)) > 1
+        and not producer.is_compound
+    ):
         return shared  # TVM cannot solve such an index for the block's axes.
     for attach_points in zip(*(user.attach_points for user in users), strict=False):
         under = {_axis_under(producer, user, point) for user, point in zip(users, attach_points, strict=True)}

@@ -83,7 +83,7 @@ def overlaps(stage: Stage, read: Access, axis: int) -> bool:
 
 def is_spaced(read: Access, lane: int) -> bool:
     """Whether lanes read every second to fourth element, which a few shuffles pick from whole vectors."""
-    return read.strides[lane] in (2, 3, 4) and None not in read.strides
+    return read.strides[lane] in (2, 3, 4) and None not in read.strides and not read.is_vector
 
 
 def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
@@ -146,7 +146,7 @@ def _cycles(stage: Stage, tile: Tile, machine: Machine, is_weight: IsWeight) -> 
         total *= 8
     elif tile.row is not None and height % tile.rows and (not stage.can_peel or stage.is_digit(tile.row)):
         total *= 2.5
-    for read in stage.reads:
+    for read in (each for each in stage.reads if not each.is_vector):
         if not is_weight(read) and read.strides[lane] not in (0, 1) and not is_spaced(read, lane):
             # Windows that slide along the lanes are copied one by one.
             copied = (
@@ -184,10 +184,11 @@ def options(stage: Stage, machine: Machine, is_weight: IsWeight) -> list[tuple[f
     if "int" in str(stage.write.buffer.dtype):
         registers -= 1  # A product of integers takes a register before it is added.
         registers -= contains(stage.node.body, tirx.Broadcast, lambda each: is_constant(each.value))
-    for lane in stage.spatial:
+    vectors = [read for read in stage.reads if read.is_vector]
+    along_vectors = [at for at in stage.spatial if all(read.strides[at] in (0, 1) for read in vectors)]
+    # Results that are one vector wide have no such axis, and a tile then takes several rows for its vectors.
+    for lane in along_vectors or stage.spatial[-1:]:
         if lane in stage.guarded_axes or any(read.strides[lane] is None for read in stage.reads):
-            continue
-        if any(read.is_vector and read.strides[lane] not in (0, 1) for read in stage.reads):
             continue
         others = [at for at in stage.spatial if at != lane]
         moving = [read for read in stage.reads if read.strides[lane] != 0]
