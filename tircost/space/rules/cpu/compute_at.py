@@ -25,16 +25,19 @@ def _axis_under(producer: Stage, user: Nest, point: AttachPoint) -> tuple[int, i
     return None
 
 
+def _has_a_simple_index(producer: Stage) -> bool:
+    """TVM cannot solve any other for the block's axes."""
+    used = len(positions_used(producer.write.node.indices[-1:], producer.variables))
+    return producer.is_compound or used == 1 or (not used and not producer.write.is_vector)
+
+
 def shared_loops(
     schedule: Any, producer: Stage, users: Sequence[Nest], needs: Mapping[int, int]
 ) -> list[AttachPoint]:
     """The loops of its consumers that it can go under, with its own axes. `needs` are the least it must keep."""
     shared: list[AttachPoint] = []
-    if (
-        len(positions_used(producer.write.node.indices[-1:], producer.variables)) > 1
-        and not producer.is_compound
-    ):
-        return shared  # TVM cannot solve such an index for the block's axes.
+    if not _has_a_simple_index(producer):
+        return shared
     for attach_points in zip(*(user.attach_points for user in users), strict=False):
         under = {_axis_under(producer, user, point) for user, point in zip(users, attach_points, strict=True)}
         loops = {schedule.get_sref(point.loop) for point in attach_points}
