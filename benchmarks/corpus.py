@@ -120,10 +120,12 @@ def count(folders: tuple[str, ...]) -> None:
     click.echo(rows.cause[rows.failed].str.partition(":")[0].value_counts().to_string())
 
 
-def timed_in_turns(log: tuning_logs.Log, groups: list[pd.DataFrame]) -> Iterator[pd.Series]:
+def timed_in_turns(
+    log: tuning_logs.Log, groups: list[pd.DataFrame], anew: bool = False
+) -> Iterator[pd.Series]:
     """Each group of one workload's records is built in a new process, and timed while no other is at work.
 
-    The geometric mean of its times stays, since its notes say how busy the host was then.
+    Unless `anew`, the geometric mean of its times stays, since its notes say how busy the host was then.
     """
     for start in range(0, len(groups), usable_cores()):
         with ExitStack() as stack:
@@ -139,20 +141,22 @@ def timed_in_turns(log: tuning_logs.Log, groups: list[pd.DataFrame]) -> Iterator
             for worker, group in wave:
                 times = worker.call(least_disturbed)
                 worker.close()
-                yield pd.Series(times, group.index) * geometric_mean(group.seconds / times)
+                yield pd.Series(times, group.index) * (1 if anew else geometric_mean(group.seconds / times))
 
 
 def with_whole_times(log: tuning_logs.Log) -> pd.DataFrame:
     return table(log)[~log.records.failed & ~log.records.cut_short]
 
 
-def write_times(folder: Path, log: tuning_logs.Log, times: pd.DataFrame) -> None:
+def write_times(folder: Path, log: tuning_logs.Log, times: pd.DataFrame, anew: bool) -> None:
     """A row of `times` becomes its record's `run_secs`."""
     records, noted, at = [], [], 0
     for row, text, further in zip(log.records.itertuples(), log.texts(), log.notes(), strict=True):
         record = orjson.loads(text)
         if row.Index in times.index:
             record[1][1] = [float(f"{each:.5g}") for each in times.loc[row.Index]]
+        if anew:
+            further = {name: value for name, value in further.items() if name not in ("probe", "drift")}
         records.append(orjson.dumps(record))
         facts = {"device": row.device, "cause": row.cause, "blameless": row.blameless, "notes": further}
         noted.append(notes.line(records[-1], at, facts))
@@ -165,13 +169,14 @@ def write_times(folder: Path, log: tuning_logs.Log, times: pd.DataFrame) -> None
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--timings", default=2, show_default=True, help="Each is kept in `run_secs`.")
 @click.option("--only", default="", help="A regular expression for the kernels' names.")
-def turns(folder: Path, timings: int, only: str) -> None:
-    """Time each kernel's candidates of a packed folder again, in turns, on the machine that first timed them."""
+@click.option("--anew", is_flag=True, help="Keep nothing of the earlier times. It needs a quiet host.")
+def turns(folder: Path, timings: int, only: str, anew: bool) -> None:
+    """Time each kernel's candidates of a packed folder again, in turns, on the kind of CPU that first timed them."""
     log = tuning_logs.read(folder)
     rows = with_whole_times(log)
     groups = [group for _, group in rows[rows.kernel.str.contains(only)].groupby(GROUP)]
-    passes = [pd.concat(timed_in_turns(log, groups)) for _ in range(timings)]
-    write_times(folder, log, pd.concat(passes, axis=1))
+    passes = [pd.concat(timed_in_turns(log, groups, anew)) for _ in range(timings)]
+    write_times(folder, log, pd.concat(passes, axis=1), anew)
 
 
 @main.command()
