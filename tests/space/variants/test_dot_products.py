@@ -163,11 +163,14 @@ def loops_around_sums(program):
     return [[loop for loop in each if loop.extent > 1] for each in loops]
 
 
-def test_a_whole_image_uses_a_panel_of_weights_before_the_next_is_read():
+@pytest.mark.parametrize(("target", "outermost"), [(ZEN5, [3, 7]), (ZEN3, [7, 12])])
+def test_with_wide_vectors_a_whole_image_uses_a_panel_before_the_next_is_read(target, outermost):
     x, w = te.placeholder((1, 7, 7, 64), "uint8"), te.placeholder((3, 3, 64, 192), "int8")
     kernel = task_of(te.create_prim_func([x, w, topi.nn.conv2d_nhwc(x, w, 1, 1, 1, "int32")]), ZEN5, {}).mod
-    program = best_guess(variants(kernel, ZEN5)["byte-quads"], ZEN5)
-    assert [int(each.extent) for each in loops_around_sums(program)[0][:2]] == [3, 7]
+    form = next(
+        form for name, form in variants(kernel, target).items() if name in ("byte-quads", "int16-pairs")
+    )
+    assert [int(each.extent) for each in loops_around_sums(best_guess(form, target))[0][:2]] == outermost
 
 
 def test_one_row_reads_its_weights_as_one_stream():

@@ -26,6 +26,7 @@ from tircost.space.variants.dot_instructions import annotations_for, updated
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.vector_epilogue import VectorOutput
 
+_WIDE_LANES = 16
 End = tuple[Any, int, int]  # An index, its size, and the step to which that was rounded up.
 
 
@@ -90,6 +91,10 @@ def _panel_vectors(width: int, lanes: int, registers: int, turns: int) -> int:
     return next((each for each in usual if width % (each * lanes) == 0), 2)
 
 
+def _taken_out(axes: Sequence[Any], at: int) -> tuple[list[Any], Any]:
+    return [*axes[:at], *axes[at + 1 :]], axes[at]
+
+
 def _clamped(index: Any, size: int, step: int) -> Any:
     return tirx.min(index, size - 1) if size % step else index
 
@@ -145,8 +150,11 @@ class DotNests:
         shape = self._weights_axes if self._vectors > 1 else [*batch, panels, prod(panel)]
         self._weights = rewriter.buffer("dots_weights", shape, byte or "int32")
 
-        # The panels come before the rows of an image, so that all of those use one while it is in the cache.
-        self._results = [*batch, panels, *sizes(product.rows), self._vectors]
+        # Wide vectors use weights up faster than they arrive, so a whole image takes a panel while it is in the cache.
+        # With narrow ones it is better to keep a row of the image there.
+        self._panel_at = len(batch) if dot.lanes >= _WIDE_LANES else len(self._outer)
+        self._results = [*sizes(self._outer), self._vectors]
+        self._results.insert(self._panel_at, panels)
         # Lowering fails if it gives this the memory of a buffer of another type, which it does only within a scope.
         self._sums = rewriter.buffer("dots_sums", self._results, f"{dot.total}x{dot.lanes}", "local")
         self._excess = rewriter.buffer(
@@ -185,11 +193,6 @@ class DotNests:
     def _without_terms(self, dimensions: Sequence[Any]) -> list[Any]:
         return [each for at, each in enumerate(dimensions) if at != self._along]
 
-    def _without_panel(self, axes: Sequence[Any]) -> tuple[list[Any], Any]:
-        """All but the panel's, which follows the batch's, and that one."""
-        others = list(axes)
-        return others, others.pop(len(self._product.batch))
-
     def _in_weights(self, batch: Sequence[Any], panel: Any, turn: Sequence[Any], start: Any) -> list[Any]:
         if self._vectors > 1:
             return [*batch, panel, *turn, start]
@@ -216,7 +219,7 @@ class DotNests:
 
     def _interleave(self, *axes: Any) -> Any:
         product, terms, batches = self._product, self._dot.terms, len(self._product.batch)
-        (*place, step, lane), panel = self._without_panel(axes)
+        (*place, step, lane), panel = _taken_out(axes, batches)
         index = self._in_weights(place[:batches], panel, [*place[batches:], step], lane)
         named = [*product.batch, *product.window, product.k, product.n]
 
@@ -246,7 +249,7 @@ class DotNests:
     def _multiply(self, *axes: Any) -> Any:
         product, dot, count = self._product, self._dot, self._count
         result, (*taps, step) = list(axes[: len(self._results)]), axes[len(self._results) :]
-        (*place, vector), panel = self._without_panel(result)
+        (*place, vector), panel = _taken_out(result, self._panel_at)
         named = self._outer + product.window
         pixel = [
             product.at(index, named, place + taps) for index in self._without_terms(product.load.indices)
@@ -261,7 +264,7 @@ class DotNests:
 
     def _scatter(self, *axes: Any) -> Any:
         product, lanes = self._product, self._dot.lanes
-        (*place, vector), panel = self._without_panel(axes)
+        (*place, vector), panel = _taken_out(axes, self._panel_at)
         column, total = panel * self._span + vector * lanes, tirx.BufferLoad(self._sums, list(axes))
         if self._shift:
             total -= tirx.BufferLoad(
