@@ -7,6 +7,7 @@ import subprocess
 import sys
 from itertools import product
 from random import Random
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -150,6 +151,13 @@ def test_a_tile_prefetches_each_line_of_the_next_panel_and_no_other():
 def test_a_tile_prefetches_what_the_next_panel_is_packed_from(weight, lines):
     found = lines_prefetched(tiled(f"einsum:144x256x128,eq=ik.{weight}->ij"), 2)
     assert found >= set(lines) and len(found) < 1.2 * len(lines)  # The steps are rounded up.
+
+
+def test_a_panel_with_more_runs_than_its_sum_has_turns_is_not_prefetched():
+    kernel = weights.timed_part(tiled("einsum:144x256x128,eq=ik.kj->ij"))["main"]
+    (panel,) = prefetching._panels(kernel)
+    with mock.patch.object(prefetching, "_panels", lambda _: [panel._replace(runs=10**6)]):
+        tvm.ir.assert_structural_equal(prefetching.with_prefetches(kernel), kernel)
 
 
 def test_a_library_prefetches_its_weights(tmp_path):

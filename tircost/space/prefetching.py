@@ -17,7 +17,7 @@ from tvm.s_tir import SBlockRealize
 
 from tircost.ir import weights
 from tircost.ir.attributes import is_scheduled, layout_free_buffers
-from tircost.ir.blocks import is_spatial, loop_with
+from tircost.ir.blocks import in_sequence, is_spatial, loop_with
 from tircost.ir.expressions import all_constant
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.ir.walk import children, nodes, substituted
@@ -190,7 +190,7 @@ def with_prefetches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     def extended(loop: tirx.For) -> tirx.For:
         if loop.loop_var not in panels:
             return loop
-        return loop_with(loop, tirx.SeqStmt([*_prefetches(panels[loop.loop_var]), loop.body]))
+        return loop_with(loop, in_sequence([*_prefetches(panels[loop.loop_var]), loop.body]))
 
     return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.For, extended))) if panels else kernel
 
