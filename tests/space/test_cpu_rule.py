@@ -254,3 +254,10 @@ def test_a_map_that_rounds_moves_whole_vectors(shape, cpu):
         code = tvm.tirx.build(with_libm_calls(candidate.mod["main"]), unoptimized).inspect_source("ll")
     assert re.search(r"llvm.l?rint.v", code) and not re.search(r"llvm.l?rint.(i32.)?f32", code)
     assert not re.search(r"extractelement <\d+ x i32>", code), "it has a vector of addresses"
+
+
+def test_a_tile_under_a_long_window_leaves_registers_for_what_slides():
+    program = guess("conv2d:1x128x128x3x32,kernel=7,stride=2,layout=nchw,weights=constant", AVX512).mod
+    loops = [each for each in assembly(program, AVX512).split("\n.LBB") if each.count("vfmadd") > 50]
+    spills = re.findall(r"vmov.ps\t%zmm\d+, -?\d*\(%r[sb]p\)", loops[0].partition("\tj")[0])
+    assert len(spills) < 4

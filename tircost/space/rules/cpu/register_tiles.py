@@ -15,6 +15,7 @@ from tircost.space.rules.analysis.stages import Access, Axis, Part, Stage
 
 _SHUFFLED = 5.5  # The cycles to move one vector through a transposition.
 _MOST_ROWS = 14
+_LONG_WINDOW, _SPILLING = 5, 1.3
 _STREAMED_BYTES = 2**17
 LINE_BYTES = 64
 IsWeight = Callable[[Access], bool]
@@ -74,10 +75,10 @@ def reuse(stage: Stage, read: Access) -> float:
     return stage.points / min(_distinct_elements(stage, read), read.size)
 
 
-def overlaps(stage: Stage, read: Access, axis: int) -> bool:
-    """Whether a window slides along the axis."""
+def overlaps(stage: Stage, read: Access, axis: int, among: list[int] | None = None) -> bool:
+    """Whether a window slides along the axis: that of any summed axis, or of one `among` these."""
     stride = read.strides[axis] or 0
-    steps = [(read.strides[at] or 0, stage.extents[at]) for at in stage.summed]
+    steps = [(read.strides[at] or 0, stage.extents[at]) for at in among or stage.summed]
     return any(0 < step <= stride < step * extent for step, extent in steps)
 
 
@@ -97,6 +98,15 @@ def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
 def _vector_moves(columns: int, lanes: int) -> float:
     """The loads or stores of a row of a tile. A short vector is moved in bits, which are then joined."""
     return columns // lanes + 1.5 * (columns % lanes).bit_count()
+
+
+def _spills_a_window(stage: Stage, tile: Tile, machine: Machine) -> bool:
+    """LLVM unrolls a long window, and keeps each row's broadcast for a later tap. It is measured for AVX-512."""
+    taps, row = stage.summed[-1], tile.row
+    if row is None or machine.vector_bytes < 64 or stage.extents[taps] < _LONG_WINDOW:
+        return False
+    slides = any(read.strides[tile.lane] == 0 and overlaps(stage, read, row, [taps]) for read in stage.reads)
+    return slides and (tile.rows + 1) * tile.vectors + tile.rows > machine.vector_registers
 
 
 def _step_cycles(
@@ -121,7 +131,7 @@ def _step_cycles(
     registers = sums + tile.vectors + (2 if slides else 1)
     is_tight = len(stage.reads) > 1 and registers >= machine.vector_registers
     cycles = max(sums / cpu.multiply_adds, 1.25 * loads / cpu.loads, waiting) + 0.06 * loads + 0.1
-    return cycles * 1.06 if is_tight else cycles
+    return cycles * (_SPILLING if _spills_a_window(stage, tile, machine) else 1.06 if is_tight else 1)
 
 
 def _cycles(stage: Stage, tile: Tile, machine: Machine, is_weight: IsWeight) -> float:
