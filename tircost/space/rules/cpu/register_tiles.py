@@ -106,7 +106,7 @@ def _spills_a_window(stage: Stage, tile: Tile, machine: Machine) -> bool:
     if row is None or machine.vector_bytes < 64 or stage.extents[taps] < _LONG_WINDOW:
         return False
     slides = any(read.strides[tile.lane] == 0 and overlaps(stage, read, row, [taps]) for read in stage.reads)
-    return slides and (tile.rows + 1) * tile.vectors + tile.rows > machine.vector_registers
+    return slides and (tile.rows + 1) * tile.vectors + tile.rows >= machine.vector_registers
 
 
 def _step_cycles(
