@@ -1,6 +1,6 @@
 """How the model does in our own search space on a kind of CPU that it has not seen, and after `calibrate --learn`.
 
-    new_cpu.py tuning_logs/corpora/cpu-zen5-test --learn tuning_logs/corpora/cpu/zen5-tiles-a
+    new_cpu.py tuning_logs/corpora/cpu-zen5-test --learn tuning_logs/corpora/cpu/zen5-tiles-c
 
 The model is trained on the corpus without the test set's device, which takes minutes, unless --model names one.
 It learns from the first --records of --learn, as if it had just measured them.
@@ -46,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("test")
     parser.add_argument("--learn")
-    parser.add_argument("--records", type=int, nargs="+", default=[1800], help="600 s give about 1,800.")
+    parser.add_argument("--records", type=int, nargs="+", default=[2000], help="600 s give about 2,000.")
     parser.add_argument("--model")
     options = parser.parse_args()
 
