@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tircost.ir.expressions import dtype_of
+from tircost.ir.expressions import all_constant, dtype_of, intrinsic_name
 from tircost.ir.opaque import opaque_operation
 
 _MAGNITUDE, _INFINITY, _QUIET, _UPPER_HALF = 0x7FFFFFFF, 0x7F800000, 0x00400000, 0xFFFF0000
@@ -55,6 +55,18 @@ def _to_nearest_even(value: Any) -> Any:
 
 
 _round = opaque_operation("round_to_bfloat16", _to_nearest_even)
+
+
+def rounded_to_bits(cast: Any) -> Any:
+    """In a lowered kernel, the float32 that `bits_of` has rounded to give this cast, or None for any other cast."""
+    shift = cast.value
+    if not dtype_of(cast).startswith("uint16") or not isinstance(shift, tirx.RShift):
+        return None
+    amount = shift.b.value if isinstance(shift.b, tirx.Broadcast) else shift.b
+    if intrinsic_name(shift.a) != "reinterpret" or not all_constant([amount]) or int(amount) != 16:
+        return None
+    (rounding,) = shift.a.args
+    return rounding.args[0] if intrinsic_name(rounding) == "tircost_round_to_bfloat16" else None
 
 
 def with_roundings(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tircost.ir.llvm_imports import with_imports
 from tircost.ir.stack_sums import with_sums_on_stack
 from tircost.ir.transposes import with_shuffled_columns
 
@@ -13,7 +14,7 @@ PIPELINE = "tircost.cpu"
 
 @tirx.transform.prim_func_pass(opt_level=0)
 def _for_llvm(func: tirx.PrimFunc, mod: tvm.IRModule, context: Any) -> tirx.PrimFunc:
-    return with_shuffled_columns(with_sums_on_stack(func))
+    return with_imports(with_shuffled_columns(with_sums_on_stack(func)))
 
 
 def _pipeline() -> tuple[Any, Any, Any]:

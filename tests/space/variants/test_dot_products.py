@@ -76,6 +76,30 @@ def test_bfloat16_is_multiplied_in_pairs(target, code, dtype):
     np.testing.assert_allclose(run_here(program, a, b, np.zeros(shapes[2], "float32")), wanted, atol=1e-5)
 
 
+def pairs_with_a_bias(depth):
+    a, b, bias = (te.placeholder(each, "float32") for each in ((5, depth), (depth, 32), (32,)))
+    total = (topi.matmul(a, b) + bias).astype("bfloat16")
+    task = at_precision(task_of(te.create_prim_func([a, b, bias, total]), ZEN5, {}), "bfloat16")
+    return best_guess(variants(task.mod, ZEN5)["bfloat16-pairs"], ZEN5)
+
+
+@pytest.mark.parametrize("depth", [24, 64])
+def test_x86_rounds_the_operands_of_pairs_in_one_instruction(depth):
+    assert "vcvtneps2bf16" in compile_kernel(pairs_with_a_bias(depth), ZEN5).inspect_source("s")
+
+
+@pytest.mark.skipif(bool(targets.why_not_here(ZEN5)), reason="it runs AVX-512's bfloat16 instructions")
+def test_that_instruction_rounds_ties_to_even_and_is_kept_from_a_subnormal_result():
+    a, b = np.zeros((5, 64), "float32"), np.ones((64, 32), "float32")
+    a[:3, 0] = 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38
+    a.view("uint32")[3, 0] = 0x7F800001
+    arrays = a, b, np.full(32, 2.0**-130, "float32"), np.zeros((5, 32), ml_dtypes.bfloat16)
+    tensors = list(map(tvm.runtime.tensor, arrays))
+    compile_kernel(pairs_with_a_bias(64), ZEN5)(*tensors)
+    found = tensors[-1].numpy().astype("float64")[:, 0]
+    np.testing.assert_array_equal(found, [1, 1 + 2**-6, np.inf, np.nan, 2.0**-130])
+
+
 def test_a_convolution_in_pairs_passes_the_check_that_unrounded_operands_fail():
     spec = "conv2d:1x9x9x15x32,stride=2,then=bias+relu,weights=constant"
     kernel = at_precision(task_of(spec, ZEN5, {}), "bfloat16").mod

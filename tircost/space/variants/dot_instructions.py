@@ -11,6 +11,7 @@ from tvm.target.codegen import llvm_get_intrinsic_name
 from featurize.dots import DOTS, Dot
 from featurize.machines import machine
 from tircost.ir.expressions import intrinsic_name
+from tircost.ir.llvm_imports import IMPORT
 
 
 def _wrapper_name(dot: Dot) -> str:
@@ -28,7 +29,7 @@ def annotations_for(dot: Dot) -> dict[str, str]:
         f"%x = bitcast {words} %a to {pairs} %y = bitcast {words} %b to {pairs} "
         f"%result = call {sums} @{dot.intrinsic}({sums} %sums, {pairs} %x, {pairs} %y) ret {sums} %result }}"
     )
-    return {"pragma_import_llvm": source}
+    return {IMPORT: source}
 
 
 def _call(dot: Dot, result: str, data: Any, weight: Any, *total: Any) -> Any:

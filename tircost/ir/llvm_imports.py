@@ -1,0 +1,53 @@
+"""Functions in LLVM's IR that a kernel brings along. TVM cannot write LLVM's type bfloat, so they use it in its place."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tircost.ir import bfloat16
+from tircost.ir.expressions import dtype_of
+from tircost.ir.walk import nodes
+
+IMPORT = "pragma_import_llvm"
+_X86_PAIRS = "llvm.x86.avx512bf16.dpbf16ps"
+_LEAST_LANES = 8
+
+
+def _conversion(lanes: int) -> str:
+    floats, halves, bits = (f"<{lanes} x {each}>" for each in ("float", "bfloat", "i16"))
+    return (
+        f"define {bits} @to_bfloat16x{lanes}({floats} %x) {{ %y = fptrunc {floats} %x to {halves} "
+        f"%bits = bitcast {halves} %y to {bits} ret {bits} %bits }}"
+    )
+
+
+def _with_conversions(body: Any) -> tuple[Any, set[str]]:
+    """x86 rounds a vector in one instruction. It takes a subnormal number for zero, as its dot product would anyway."""
+    sources = set()
+
+    def converted(cast: Any) -> Any:
+        value, lanes = bfloat16.rounded_to_bits(cast), tvm.DataType(dtype_of(cast)).lanes
+        if value is None or lanes % _LEAST_LANES:
+            return cast
+        sources.add(_conversion(lanes))
+        return tirx.call_pure_extern(dtype_of(cast), f"to_bfloat16x{lanes}", value)
+
+    return tvm_ffi.structural_map(body, (tirx.Cast, converted)), sources
+
+
+def with_imports(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """For a lowered kernel. Each is imported once: unrolling has made hundreds of copies, and LLVM would parse each."""
+    sources = {str(each.value.value) for each in nodes(func.body, tirx.AttrStmt) if each.attr_key == IMPORT}
+    if not sources:
+        return func
+    body = tvm_ffi.structural_map(
+        func.body, (tirx.AttrStmt, lambda each: each.body if each.attr_key == IMPORT else each)
+    )
+    if any(_X86_PAIRS in each for each in sources):
+        body, conversions = _with_conversions(body)
+        sources |= conversions
+    for source in sorted(sources):
+        body = tirx.AttrStmt(0, IMPORT, tvm.ir.StringImm(source), body)
+    return func.with_body(body)
