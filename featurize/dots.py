@@ -38,7 +38,7 @@ class Dot(NamedTuple):
 _BF16_512 = "llvm.x86.avx512bf16.dpbf16ps.512"
 _WORDS_512, _WORDS_256 = "llvm.x86.avx512.pmaddw.d.512", "llvm.x86.avx2.pmadd.wd"
 _BYTES_512, _BYTES_256 = "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx2.pmadd.ub.sw"
-# Estimates take the rate of the first row for a type of sum. The rates for Arm, and for bfloat16 on Intel, are estimates.
+# Estimates take the rate of the first row for a type of sum. Those of Arm, and of bfloat16 on Intel, are estimates.
 DOTS = (
     Dot("avx512vnni", "llvm.x86.avx512.vpdpbusd.512", "uint8", "int8", "int32", 16),
     Dot("avxvnni", "llvm.x86.avx512.vpdpbusd.256", "uint8", "int8", "int32", 8),

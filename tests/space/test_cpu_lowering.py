@@ -7,8 +7,8 @@ import pytest
 import tvm
 from tvm import te, tirx
 
-from tests.space.running import AVX2, AVX512, on_both_cpus
-from tircost import targets
+from tests.space.running import AVX2, AVX512, assert_same, on_both_cpus, outputs
+from tircost import kernels, targets
 from tircost.measure.building import compile_kernel
 from tircost.space.space import Space
 from tuning_logs.store.writer import as_module
@@ -42,6 +42,15 @@ def test_a_transposed_tile_is_not_put_together_from_single_elements(cpu):
     program = Space(transposing(np.zeros((72, 88), "float32")), cpu).first()[0].mod
     code = compile_kernel(program, cpu).inspect_source("s")
     assert 0 < len(re.findall(r"\tv(perm|unpck|shuf|insert|blend|gather|movss|movlh|movhl)", code)) <= 24
+
+
+@on_both_cpus
+def test_a_padded_image_is_transposed_by_shuffles_too(cpu):
+    """Some inserts are left, for the short ends of the results. With no shuffles there are 170 or more."""
+    kernel = kernels.load("depthwise:1x28x28x64,stride=2,layout=nchw")
+    program = Space(kernel, cpu).first()[0].mod
+    assert len(re.findall(r"\tv(insertps|gather)", compile_kernel(program, cpu).inspect_source("s"))) < 100
+    assert_same(outputs(program, kernel), outputs(kernel))
 
 
 def test_rounding_to_an_integer_takes_one_instruction_and_ties_go_to_even():

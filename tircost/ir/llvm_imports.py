@@ -1,4 +1,4 @@
-"""Functions in LLVM's IR that a kernel brings along. TVM cannot write LLVM's type bfloat, so they use it in its place."""
+"""Functions in LLVM's IR that a kernel brings along, since TVM cannot write LLVM's type bfloat."""
 
 from typing import Any
 

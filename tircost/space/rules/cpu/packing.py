@@ -9,6 +9,9 @@ from tircost.ir.blocks import index_map_of, is_spatial, move_last, read_index
 from tircost.ir.walk import positions_used
 from tircost.ir.weights import MARK, PLAIN_COPY
 from tircost.space.rules.analysis.stages import Access, Axis, Stage
+from tircost.space.rules.cpu import injective
+
+_LEAST_SIDE = 8  # Of a square that shuffles transpose.
 
 
 def set_axes(schedule: Any, stage: Stage, order: Sequence[int]) -> None:
@@ -88,3 +91,18 @@ def pack(schedule: Any, stage: Stage, read: Access, lane: int, maker: Any) -> An
     maker = maker or schedule.cache_read(block, index, "global", [block])
     move_last(schedule, block, schedule.get(maker).body.buffer, along)
     return maker
+
+
+def transpose_before_padding(schedule: Any, block: Any) -> Any:
+    """A padding that transposed would fetch each element by itself. So this gives it a copy that does, or None."""
+    padding = Stage(schedule, block)
+    crossing, lane = injective.transposed(padding), injective.lane_axis(padding)
+    if crossing is None or lane is None or len(padding.reads) > 1 or None in padding.reads[0].strides:
+        return None
+    read, row = crossing
+    along, side = dimension(padding, read, lane), min(padding.extents[row], padding.extents[lane])
+    if along is None or side < _LEAST_SIDE or not padding.guarded_axes or lane in padding.guarded_axes:
+        return None
+    copy = schedule.cache_read(block, read_index(schedule, block, read.buffer), "global", [block])
+    move_last(schedule, block, schedule.get(copy).body.buffer, along)
+    return copy

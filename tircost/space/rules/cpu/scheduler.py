@@ -45,7 +45,8 @@ class _Scheduler:
         self._vectors: dict[Any, Partials] = {}
         self._rows: dict[Any, int] = {}
         self._folded: list[Any] = []  # The buffers of results that come from partial ones.
-        self._panels: dict[Any, tuple[Any, Nest]] = {}
+        self._panels: dict[Any, Any] = {}  # The loop under which each is packed.
+        self._before_paddings: set[Any] = set()
 
     def _key(self, block: Any) -> Any:
         return self._schedule.get_sref(block)
@@ -84,6 +85,8 @@ class _Scheduler:
             if not reduction.is_weight(read) and self._should_pack(stage, read, tile, choose):
                 maker = reduction.makers.get(read.buffer)
                 found.packs.append(packing.pack(schedule, stage, read, tile.lane, maker))
+        copies = (packing.transpose_before_padding(schedule, each) for each in found.packs)
+        self._before_paddings.update(self._key(each) for each in copies if each is not None)
         out = schedule.reindex(stage.block, ("write", 0))
         if reduction.epilogue is not None:
             schedule.reverse_compute_inline(reduction.epilogue)
@@ -154,6 +157,18 @@ class _Scheduler:
         nest.find_loops(0 if loop is None else depth_of(self._schedule, stage.block, loop))
         return nest
 
+    def _row_of(self, copy: Stage, padding: Nest) -> Any:
+        """The loop under which a padding takes one row of its transposed copy, so that the row stays in the cache.
+
+        It is None if the padding takes less than a row at a time. TVM cannot vectorize the ends of such a part.
+        """
+        row, strides = copy.reads[0].strides.index(1), padding.stage.reads[0].strides
+        along = copy.write.strides[row]
+        if padding.extents.get(strides.index(along), 1) < copy.extents[row]:
+            return None
+        outer = [at for at in padding.loops if at in padding.stage.guarded_axes and strides[at] > along]
+        return padding.loops[outer[-1]] if outer else self._panels[self._key(padding.stage.block)]
+
     def _arrange_other(self, stage: Stage, users: list[Nest]) -> Nest:
         key, schedule = self._key(stage.block), self._schedule
         if stage.reduces:
@@ -163,10 +178,13 @@ class _Scheduler:
             )
             rfactor.arrange_scalars(nest, rows)
         elif key in self._panels:
-            nest = self._compute_at(stage, shared_loops(schedule, stage, users, {}), self._panels[key][0])
+            nest = self._compute_at(stage, shared_loops(schedule, stage, users, {}), self._panels[key])
             attach_points = nest.attach_points.copy()
             injective.arrange(nest, self._machine, self._choose)
             nest.attach_points = attach_points
+        elif key in self._before_paddings:
+            nest = self._compute_at(stage, [], self._row_of(stage, *users))
+            injective.arrange(nest, self._machine, self._choose)
         else:
             nest = self._compute_at(
                 stage, shared_loops(schedule, stage, users, injective.needs(stage, self._machine))
@@ -197,7 +215,7 @@ class _Scheduler:
         panel, sums = tiled_loops.arrange(
             nest, tile, found.order, found.choose, self._machine, bool(found.packs), transposes, found.follows
         )
-        self._panels |= {self._key(block): (panel, nest) for block in found.packs}
+        self._panels |= {self._key(block): panel for block in found.packs}
         if sums is not None:
             schedule.reverse_compute_at(out.block, sums, preserve_unit_loops=True)
             writing.find_loops(depth_of(schedule, out.block, sums))
