@@ -135,3 +135,9 @@ def test_at_a_lower_precision_it_measures_that_kernel_s_variants(tmp_path):
     options = {"specs": ["matmul:8x32x32"], "candidates": 1, "cores": [1], "show": False}
     tircost.collect(tmp_path, "znver5", precision="bfloat16", **options)
     assert "bfloat16-pairs" in {each.get("variant") for each in tuning_logs.read(tmp_path).notes()}
+
+
+def test_with_stock_it_measures_only_metaschedule_s_candidates_of_the_kernel_itself(tmp_path):
+    tircost.collect(tmp_path, specs=["softmax:8x32"], candidates=2, cores=[1], stock=True, show=False)
+    notes = tuning_logs.read(tmp_path).notes()
+    assert [(each["rule"], each.get("variant")) for each in notes] == [("stock", None)] * 2

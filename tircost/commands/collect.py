@@ -72,6 +72,7 @@ def _kernels(workloads: tuple[str, ...], target: Any, **sizes: Any) -> list[Any]
 @click.option(
     "--cold-weights", is_flag=True, help="Also time each candidate with its constant weights in no cache."
 )
+@click.option("--stock", is_flag=True, help="Draw from MetaSchedule's own search space, as its tuner does.")
 @shapes_option
 @bindings_option
 @measuring_options

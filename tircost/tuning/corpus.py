@@ -22,6 +22,7 @@ from tircost.graph.precision import check_precision
 from tircost.ir.tir import program_key
 from tircost.measure import MeasureContext, Measurer, Settings, Stopped, open_measurer
 from tircost.space.code_size import LARGE_CODE, code_size
+from tircost.space.rules.stock import Stock
 from tircost.space.space import Candidate, Point, Space
 from tircost.space.variants import forms
 from tircost.space.variants.variant import Form
@@ -71,6 +72,7 @@ def collect(
     guided: float = 0.0,
     thin: bool = True,
     cold_weights: bool = False,
+    stock: bool = False,
     seed: int = 0,
     cores: Sequence[int] = (),
     specs: Iterable[str | Task] | None = None,
@@ -93,7 +95,8 @@ def collect(
     take the thread counts in `cores` in turn: by default one, and all of this machine's. With `thin`, CPU
     schedules that unroll into much code, and would take most of the time to build, are drawn less often. Each
     variant of a kernel gets as many candidates again, unless `exact_math` rules it out. With `cold_weights`, a
-    candidate is also timed as in a network, where its weights are in no cache. `precision` is as in `tune`.
+    candidate is also timed as in a network, where its weights are in no cache. With `stock`, the candidates are
+    MetaSchedule's own, and there is no variant. `precision` is as in `tune`.
     `on_progress` is called after each candidate.
     """
     if kernel_count < 1 or candidates < 1:
@@ -146,6 +149,7 @@ def collect(
             thin and backend_for(base).slow_to_build_unrolled,
             guide,
             precision,
+            stock,
         )
         with contextlib.suppress(Stopped):
             for position, spec in enumerate(specs):
@@ -183,10 +187,12 @@ class _Collector:
     thin: bool
     guide: Ranker | None
     precision: str | None
+    stock: bool
 
     def kernel(self, workload: str | Task, target: Any, ends: _Ends, seed: int, exact_math: bool) -> None:
         task, before = at_precision(task_of(workload, target, None), self.precision), self.summary.records
-        found, shown, passed = forms(task.mod, target, exact_math), 0, 0
+        found = [Form(task.mod)] if self.stock else forms(task.mod, target, exact_math)
+        shown = passed = 0
         if isinstance(workload, Task) and any(each.is_rewrite for each in found):
             del found[0]  # A network's kernels nearly all have a rewrite, and are compiled from that.
 
@@ -218,7 +224,10 @@ class _Collector:
         advance(min(done, wanted))
         if done >= wanted or self.stop():
             return
-        context, space = MeasureContext(mod, target), Space(form.mod, target)
+        context, space = (
+            MeasureContext(mod, target),
+            Space(form.mod, target, [Stock()] if self.stock else None),
+        )
         rng = Random(f"{seed} {spec} {done}")
         seen: set[int] = set()
         timed: list[tuple[float, Point]] = []
