@@ -1,7 +1,7 @@
 """One schedule from one set of choices: buffers first, then each stage's place and loops, from last to first."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from featurize.machines import Machine
 from tircost.ir.blocks import depth_of
@@ -162,8 +162,9 @@ class _Scheduler:
 
         It is None if the padding takes less than a row at a time. TVM cannot vectorize the ends of such a part.
         """
-        row, strides = copy.reads[0].strides.index(1), padding.stage.reads[0].strides
-        along = copy.write.strides[row]
+        row = copy.reads[0].strides.index(1)
+        # Only a padding whose strides are all known is given a copy.
+        strides, along = cast(list[int], padding.stage.reads[0].strides), cast(int, copy.write.strides[row])
         if padding.extents.get(strides.index(along), 1) < copy.extents[row]:
             return None
         outer = [at for at in padding.loops if at in padding.stage.guarded_axes and strides[at] > along]
