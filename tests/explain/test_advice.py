@@ -3,7 +3,9 @@ import tvm_ffi
 from tvm.s_tir import Schedule
 
 import costmodel
+import featurize
 import tuning_logs
+from costmodel.explanation.advice import advising
 from costmodel.explanation.advice.advising import edits_of
 from tircost import kernels, targets
 from tircost.measure.checking import check
@@ -30,6 +32,20 @@ def test_idle_threads_and_libm():
     idle, libm = (next(each for each in advice if each.cause == cause) for cause in ("idle", "libm"))
     assert "in parallel" in idle.words and 2 < idle.gain < 5
     assert "polynomials" in libm.words
+
+
+def test_an_edit_that_tvm_cannot_lower_is_not_suggested(monkeypatch):
+    monkeypatch.setattr(advising, "_WORTHWHILE", 1e-3)
+    log = tuning_logs.corpus("cpu-tiles-test")
+    pools = log.records[log.records["name"].str.startswith("pool_max 2x35x35x384")]
+    program, edits = edits_of(list(log.schedules(pools.seconds.idxmax())), TARGET)
+    # The padding's conditions would give the partitioned, unrolled loop an extent that varies.
+    (inlining,) = (each for each in edits if each.words.startswith("Inline pad_temp"))
+    with pytest.raises(featurize.FeatureError, match="Cannot unroll"):
+        featurize.stages(inlining.program, TARGET)
+    other = next(each for each in edits if each.topic != inlining.topic)
+    advice = advising.advise(costmodel.Ranker.pretrained(TARGET), program, [inlining, other], TARGET)
+    assert [each.words for each in advice if each.program is not None] == [other.words]
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Chooses the edits that are worth telling of."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import featurize
+from _tircost_base import targets
 from costmodel.explanation.advice import decisions, primitives
 from costmodel.explanation.advice.edit import Edit
 from costmodel.ranker import Ranker
@@ -57,6 +59,14 @@ def _buildable(features: pd.DataFrame, count: int) -> np.ndarray:
     return (nested.reindex(range(count)) <= 1).to_numpy()
 
 
+def _lowers(program: Any, target: Any) -> bool:
+    try:
+        featurize.stages(program, targets.parse(target or "llvm"))
+    except featurize.FeatureError:
+        return False
+    return True
+
+
 def _launchable(features: pd.DataFrame, count: int) -> np.ndarray:
     """Whether an edit leaves a GPU's blocks as they were: the steps that fetch together count on their size."""
     stores = featurize.statements(features).groupby(level=0)
@@ -95,9 +105,15 @@ def advise(ranker: Ranker, program: Any, edits: list[Edit], target: Any) -> list
     gains *= _buildable(features, len(programs))
     if featurize.machine(target or None).is_gpu:
         gains *= _launchable(features, len(programs))
-    best = {"libm": _of_libm(causes.iloc[0])}
+    best: dict[str, Advice] = {}
+    # An edit is not to blame if TVM refuses the program too, as it does one for a GPU with no threads.
+    was_lowered = cache(lambda: _lowers(program, target))
     for at in np.argsort(-gains[1:], kind="stable"):
-        edit, cause = edits[at], _most_reduced_cause(causes.iloc[0], causes.iloc[at + 1])
-        best.setdefault(edit.topic, Advice(edit.words, float(gains[at + 1]), cause, edit.steps, edit.program))
-    ranked = sorted(best.values(), key=lambda each: -each.gain)
+        edit, gain = edits[at], float(gains[at + 1])
+        if gain < _WORTHWHILE or len(best) == _PIECES:
+            break
+        if edit.topic not in best and (_lowers(edit.program, target) or not was_lowered()):
+            cause = _most_reduced_cause(causes.iloc[0], causes.iloc[at + 1])
+            best[edit.topic] = Advice(edit.words, gain, cause, edit.steps, edit.program)
+    ranked = sorted([_of_libm(causes.iloc[0]), *best.values()], key=lambda each: -each.gain)
     return [each for each in ranked if each.gain >= _WORTHWHILE][:_PIECES]
