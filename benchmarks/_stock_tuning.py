@@ -1,6 +1,6 @@
 """One run of stock `tune_tir`, as the baseline of tuning.py: its default model, search, builder and runner.
 
-To be fair to it, the slow import of tensor intrinsics is taken out of it and of its workers, builds get
+To be fair to it, the slow import of tensor intrinsics is taken out of its workers, builds get
 time to finish, it uses the cores that this process may use, and the clock starts after the imports.
 """
 
@@ -19,6 +19,7 @@ def skip_intrinsics() -> None:
 def run(kernel: str, folder: Path, trials: int, seed: int) -> None:
     """Tune into `folder`, and write run.json: the wall time at which each trial's result was known."""
     import numpy as np
+    import tvm.s_tir.tensor_intrin  # noqa: F401  # Stock's rules for a CPU with VNNI name one.
     import xgboost  # noqa: F401
     from tvm.ir.utils import derived_object
     from tvm.s_tir import meta_schedule as ms
@@ -26,7 +27,6 @@ def run(kernel: str, folder: Path, trials: int, seed: int) -> None:
     from tircost import kernels, targets
     from tircost.measure.kernel_runner import set_threads
 
-    skip_intrinsics()
     mod, target, cores = kernels.load(kernel), targets.resolve("native"), targets.native_cores()
     set_threads(cores)
     known_at: list[float] = []
