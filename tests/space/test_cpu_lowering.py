@@ -60,3 +60,21 @@ def test_rounding_to_an_integer_takes_one_instruction_and_ties_go_to_even():
     code = compile_kernel(program, AVX2).inspect_source("s")
     assert "vcvtps2dq" in code and "vround" not in code
     np.testing.assert_array_equal(result(program, given, wanted), wanted)
+
+
+def test_sums_that_are_read_in_a_wider_odd_vector_are_not_taken_apart():
+    schedule = tvm.s_tir.Schedule(kernels.load("matmul:8x48x384"))
+    block = schedule.get_sblock("C")
+    copy = schedule.cache_write(block, 0, "global")
+    rows, columns, terms = schedule.get_loops(block)
+    vectors, lanes = schedule.split(columns, [None, 16])
+    schedule.reorder(terms, rows, vectors, lanes)
+    schedule.unroll(rows)
+    schedule.unroll(vectors)
+    schedule.vectorize(lanes)
+    copied_rows, row = schedule.get_loops(copy)
+    schedule.unroll(copied_rows)
+    schedule.vectorize(row)
+    schedule.decompose_reduction(block, terms)
+    assembly = compile_kernel(schedule.mod, targets.resolve("znver5", 1), checked=False).inspect_source("asm")
+    assert "vfmadd" in assembly and "vinsertps" not in assembly

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tircost.ir.expressions import all_constant, operator_name
+from tircost.ir.expressions import all_constant, dtype_of, operator_name
 from tircost.ir.walk import contains, nodes
 
 _HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10  # TVM makes a tile that has a short end far larger than it is.
@@ -28,6 +28,22 @@ def _adds_to_itself(store: Any) -> bool:
     return contains(store.value, tvm.ir.TensorLoad, lambda load: load.source.same_as(store.buffer))
 
 
+def _is_taken_apart(buffer: Any, body: Any) -> bool:
+    """Whether vectors are summed into it, and a wider one that is no power of two is read or written.
+
+    On the stack, LLVM would hold such sums in that wider type, and build it from single elements in each turn.
+    """
+
+    def lanes(value: Any) -> int:
+        return int(tvm.DataType(dtype_of(value)).lanes)
+
+    stores = [each for each in nodes(body, tirx.BufferStore) if each.buffer.same_as(buffer)]
+    loads = [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
+    summed = max(lanes(each.value) for each in stores if _adds_to_itself(each))
+    widths = map(lanes, [*loads, *(each.value for each in stores)])
+    return summed > 1 and any(each > summed and each.bit_count() > 1 for each in widths)
+
+
 def _unless_prefetch(step: Any) -> Any:
     return tirx.Evaluate(tirx.const(0, "int32")) if operator_name(step.value) == "tirx.prefetch" else step
 
@@ -40,7 +56,7 @@ def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     stores = (each for each in nodes(func.body, tirx.BufferStore) if each.buffer in on_heap)
     sums = {each.buffer for each in stores if _adds_to_itself(each)}
-    fitting = {each for each in sums if _bytes(each) <= _MOST_BYTES}
+    fitting = {each for each in sums if _bytes(each) <= _MOST_BYTES and not _is_taken_apart(each, func.body)}
 
     def kept(allocation: Any) -> Any:
         if allocation.buffer not in fitting:
