@@ -16,6 +16,10 @@ def dtype_of(value: Any) -> str:
     return str(getattr(value.ty, "dtype", ""))
 
 
+def lane_count(value: Any) -> int:
+    return int(tvm.DataType(dtype_of(value)).lanes)
+
+
 def is_constant(size: Any) -> bool:
     return isinstance(size, tirx.IntImm)
 

@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tircost.ir import bfloat16
-from tircost.ir.expressions import dtype_of
+from tircost.ir.expressions import dtype_of, lane_count
 from tircost.ir.walk import nodes
 
 IMPORT = "pragma_import_llvm"
@@ -28,7 +28,7 @@ def _with_conversions(body: Any) -> tuple[Any, set[str]]:
     sources = set()
 
     def converted(cast: Any) -> Any:
-        value, lanes = bfloat16.rounded_to_bits(cast), tvm.DataType(dtype_of(cast)).lanes
+        value, lanes = bfloat16.rounded_to_bits(cast), lane_count(cast)
         if value is None or lanes % _LEAST_LANES:
             return cast
         sources.add(_conversion(lanes))

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tircost.ir.expressions import all_constant, dtype_of, operator_name
+from tircost.ir.expressions import all_constant, lane_count, operator_name
 from tircost.ir.walk import contains, nodes
 
 _HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10  # TVM makes a tile that has a short end far larger than it is.
@@ -28,19 +28,15 @@ def _adds_to_itself(store: Any) -> bool:
     return contains(store.value, tvm.ir.TensorLoad, lambda load: load.source.same_as(store.buffer))
 
 
-def _is_taken_apart(buffer: Any, body: Any) -> bool:
+def _is_taken_apart(buffer: Any, stores: list[Any], loads: list[Any]) -> bool:
     """Whether vectors are summed into it, and a wider one that is no power of two is read or written.
 
     On the stack, LLVM would hold such sums in that wider type, and build it from single elements in each turn.
     """
-
-    def lanes(value: Any) -> int:
-        return int(tvm.DataType(dtype_of(value)).lanes)
-
-    stores = [each for each in nodes(body, tirx.BufferStore) if each.buffer.same_as(buffer)]
-    loads = [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
-    summed = max(lanes(each.value) for each in stores if _adds_to_itself(each))
-    widths = map(lanes, [*loads, *(each.value for each in stores)])
+    written = [each for each in stores if each.buffer.same_as(buffer)]
+    read = [each for each in loads if each.source.same_as(buffer)]
+    summed = max(lane_count(each.value) for each in written if _adds_to_itself(each))
+    widths = map(lane_count, [*read, *(each.value for each in written)])
     return summed > 1 and any(each > summed and each.bit_count() > 1 for each in widths)
 
 
@@ -54,9 +50,12 @@ def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
     }
     if not on_heap:
         return func
-    stores = (each for each in nodes(func.body, tirx.BufferStore) if each.buffer in on_heap)
+    stores = [each for each in nodes(func.body, tirx.BufferStore) if each.buffer in on_heap]
+    loads = nodes(func.body, tvm.ir.TensorLoad)
     sums = {each.buffer for each in stores if _adds_to_itself(each)}
-    fitting = {each for each in sums if _bytes(each) <= _MOST_BYTES and not _is_taken_apart(each, func.body)}
+    fitting = {
+        each for each in sums if _bytes(each) <= _MOST_BYTES and not _is_taken_apart(each, stores, loads)
+    }
 
     def kept(allocation: Any) -> Any:
         if allocation.buffer not in fitting:
