@@ -106,7 +106,7 @@ def advise(ranker: Ranker, program: Any, edits: list[Edit], target: Any) -> list
     if featurize.machine(target or None).is_gpu:
         gains *= _launchable(features, len(programs))
     best: dict[str, Advice] = {}
-    # An edit is not to blame if TVM refuses the program too, as it does one for a GPU with no threads.
+    # An edit is not to blame if TVM refuses the program too.
     was_lowered = cache(lambda: _lowers(program, target))
     for at in np.argsort(-gains[1:], kind="stable"):
         edit, gain = edits[at], float(gains[at + 1])
