@@ -62,19 +62,29 @@ def test_rounding_to_an_integer_takes_one_instruction_and_ties_go_to_even():
     np.testing.assert_array_equal(result(program, given, wanted), wanted)
 
 
-def test_sums_that_are_read_in_a_wider_odd_vector_are_not_taken_apart():
-    schedule = tvm.s_tir.Schedule(kernels.load("matmul:8x48x384"))
+def assembly_of_a_tile(width, lanes):
+    """Its sums are vectors of `lanes`, and are written out a whole row at a time."""
+    schedule = tvm.s_tir.Schedule(kernels.load(f"matmul:8x{width}x384"))
     block = schedule.get_sblock("C")
     copy = schedule.cache_write(block, 0, "global")
     rows, columns, terms = schedule.get_loops(block)
-    vectors, lanes = schedule.split(columns, [None, 16])
-    schedule.reorder(terms, rows, vectors, lanes)
+    vectors, within = schedule.split(columns, [None, lanes])
+    schedule.reorder(terms, rows, vectors, within)
     schedule.unroll(rows)
     schedule.unroll(vectors)
-    schedule.vectorize(lanes)
+    schedule.vectorize(within)
     copied_rows, row = schedule.get_loops(copy)
     schedule.unroll(copied_rows)
     schedule.vectorize(row)
     schedule.decompose_reduction(block, terms)
-    assembly = compile_kernel(schedule.mod, targets.resolve("znver5", 1), checked=False).inspect_source("asm")
+    return compile_kernel(schedule.mod, targets.resolve("znver5", 1), checked=False).inspect_source("asm")
+
+
+def test_sums_that_are_read_in_a_wider_odd_vector_are_not_taken_apart():
+    assembly = assembly_of_a_tile(48, 16)
     assert "vfmadd" in assembly and "vinsertps" not in assembly
+
+
+@pytest.mark.parametrize(("lanes", "is_on_heap"), [(16, False), (64, True)])
+def test_only_sums_of_one_register_each_move_to_the_stack(lanes, is_on_heap):
+    assert ("TVMBackendAllocWorkspace" in assembly_of_a_tile(64, lanes)) == is_on_heap

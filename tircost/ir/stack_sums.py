@@ -15,6 +15,7 @@ from tircost.ir.expressions import all_constant, lane_count, operator_name
 from tircost.ir.walk import contains, nodes
 
 _HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10  # TVM makes a tile that has a short end far larger than it is.
+_REGISTER_BITS = 512
 _STAYS = "disable_lower_builtin"
 
 
@@ -28,16 +29,17 @@ def _adds_to_itself(store: Any) -> bool:
     return contains(store.value, tvm.ir.TensorLoad, lambda load: load.source.same_as(store.buffer))
 
 
-def _is_taken_apart(buffer: Any, stores: list[Any], loads: list[Any]) -> bool:
-    """Whether vectors are summed into it, and a wider one that is no power of two is read or written.
+def _is_in_registers(buffer: Any, stores: list[Any], loads: list[Any]) -> bool:
+    """Whether each sum is at most one register, and no access to several of them has an odd width.
 
-    On the stack, LLVM would hold such sums in that wider type, and build it from single elements in each turn.
+    On the stack, LLVM would hold any other sums in the wide type, and take that apart in each turn.
     """
     written = [each for each in stores if each.buffer.same_as(buffer)]
     read = [each for each in loads if each.source.same_as(buffer)]
     summed = max(lane_count(each.value) for each in written if _adds_to_itself(each))
     widths = map(lane_count, [*read, *(each.value for each in written)])
-    return summed > 1 and any(each > summed and each.bit_count() > 1 for each in widths)
+    is_odd = summed > 1 and any(each > summed and each.bit_count() > 1 for each in widths)
+    return summed * tvm.DataType(str(buffer.dtype)).bits <= _REGISTER_BITS and not is_odd
 
 
 def _unless_prefetch(step: Any) -> Any:
@@ -53,9 +55,7 @@ def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
     stores = [each for each in nodes(func.body, tirx.BufferStore) if each.buffer in on_heap]
     loads = nodes(func.body, tvm.ir.TensorLoad)
     sums = {each.buffer for each in stores if _adds_to_itself(each)}
-    fitting = {
-        each for each in sums if _bytes(each) <= _MOST_BYTES and not _is_taken_apart(each, stores, loads)
-    }
+    fitting = {each for each in sums if _bytes(each) <= _MOST_BYTES and _is_in_registers(each, stores, loads)}
 
     def kept(allocation: Any) -> Any:
         if allocation.buffer not in fitting:
