@@ -261,3 +261,21 @@ def test_a_tile_under_a_long_window_leaves_registers_for_what_slides():
     loops = [each for each in assembly(program, AVX512).split("\n.LBB") if each.count("vfmadd") > 50]
     spills = re.findall(r"vmov.ps\t%zmm\d+, -?\d*\(%r[sb]p\)", loops[0].partition("\tj")[0])
     assert len(spills) < 4
+
+
+@on_both_cpus
+@pytest.mark.parametrize(
+    "spec", ["depthwise:1x60x60x72,stride=2", "depthwise:1x57x57x50,kernel=5", "pool2d:1x48x48x67,op=avg"]
+)
+def test_a_large_image_s_windows_are_read_in_place(cpu, spec):
+    program = guess(spec, cpu).mod
+    sizes = [each.shape for each in program["main"].body.block.alloc_buffers]
+    assert all(list(size)[-3] <= program["main"].params[-1].shape[1] for size in sizes)
+    assert_same(outputs(program), outputs(kernels.load(spec)))
+
+
+@pytest.mark.parametrize("spec", ["depthwise:2x13x23x21,then=bias+relu", "pool2d:1x19x15x37,op=max"])
+def test_windows_give_the_same_results_by_pixels_and_by_panels(spec):
+    kernel, rng = kernels.load(spec), Random(spec)
+    for candidate in itertools.islice(Space(kernel, targets.resolve(AVX2, 2)).random(rng), 6):
+        assert_same(outputs(candidate.mod, kernel), outputs(kernel))

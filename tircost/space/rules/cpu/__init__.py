@@ -5,7 +5,7 @@ loops of those that read it, as far as that repeats no work.
 
 - `reductions`, `register_tiles` and `rfactor` list the methods for each reduction.
 - `scheduler` applies one set of choices. `packing` lays out operands, and `compute_at` places each stage.
-- `tiled_loops`, `rfactor` and `injective` order a stage's own loops, which `nest` keeps track of.
+- `tiled_loops`, `pixels`, `rfactor` and `injective` order a stage's own loops, which `nest` keeps track of.
 - `postprocess` adds threads, and peels short last tiles.
 """
 
@@ -93,12 +93,15 @@ def _menus(schedule: Schedule, reductions: list[Reduction], facts: Machine) -> d
     """Where 0 is an option, it leaves the value to the sizes of the kernel and the caches."""
     menus: dict[str, Menu] = {}
     for at, reduction in enumerate(reductions):
+        normal = reduction.normal
+        has_windows = bool(normal.spatial) and register_tiles.has_own_windows(normal, normal.spatial[-1])
         own = {
             "method": _methods(schedule, reduction, facts),
             "bands": menu(0, 1, 2, 4, 8, 16, 64),
             "slices": menu(0, 1, 2, 4, 8, 32),
             "unroll": menu(0, 1, 2, 4, 9, 49),  # The most steps of the sum in one turn of its loop.
-            "contrary": menu(False, True, odds=0.3),  # Whether to pack what would not be, and the reverse.
+            # Whether to decide the other way about packing an operand, or about going pixel by pixel.
+            "contrary": menu(False, True, odds=1.0 if has_windows else 0.3),
         }
         menus |= {f"{name} {at}": options for name, options in own.items()}
     return menus | {

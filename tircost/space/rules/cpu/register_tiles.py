@@ -82,6 +82,13 @@ def overlaps(stage: Stage, read: Access, axis: int, among: list[int] | None = No
     return any(0 < step <= stride < step * extent for step, extent in steps)
 
 
+def has_own_windows(stage: Stage, lane: int) -> bool:
+    """Whether the lanes are an image's last axis, and each sums a window of its own, as a pool does."""
+    in_order = lane == stage.spatial[-1] and all(each.strides[lane] == 1 for each in stage.accesses)
+    pixels = stage.spatial[:-1]
+    return in_order and any(overlaps(stage, read, at) for read in stage.reads for at in pixels)
+
+
 def is_spaced(read: Access, lane: int) -> bool:
     """Whether lanes read every second to fourth element, which a few shuffles pick from whole vectors."""
     return read.strides[lane] in (2, 3, 4) and None not in read.strides and not read.is_vector
@@ -101,8 +108,10 @@ def _vector_moves(columns: int, lanes: int) -> float:
 
 
 def _spills_a_window(stage: Stage, tile: Tile, machine: Machine) -> bool:
-    """LLVM unrolls a long window, and keeps each row's broadcast for a later tap. It is measured for AVX-512."""
+    """LLVM unrolls a window, and keeps each row's load for a later tap. For broadcasts it is measured on AVX-512."""
     taps, row = stage.summed[-1], tile.row
+    if row is not None and len(stage.reads) > 1 and has_own_windows(stage, tile.lane):
+        return 2 * tile.rows * tile.vectors > machine.vector_registers
     if row is None or machine.vector_bytes < 64 or stage.extents[taps] < _LONG_WINDOW:
         return False
     slides = any(read.strides[tile.lane] == 0 and overlaps(stage, read, row, [taps]) for read in stage.reads)

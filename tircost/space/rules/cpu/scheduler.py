@@ -7,11 +7,11 @@ from featurize.machines import Machine
 from tircost.ir.blocks import depth_of
 from tircost.space.plan import Choose
 from tircost.space.rules.analysis.stages import Access, Stage, is_argument, readers, stages_of
-from tircost.space.rules.cpu import injective, packing, postprocess, rfactor, tiled_loops
+from tircost.space.rules.cpu import injective, packing, pixels, postprocess, rfactor, tiled_loops
 from tircost.space.rules.cpu.compute_at import shared_loops
 from tircost.space.rules.cpu.nest import Nest
 from tircost.space.rules.cpu.reductions import Reduction
-from tircost.space.rules.cpu.register_tiles import Tile, is_spaced, reuse
+from tircost.space.rules.cpu.register_tiles import Tile, has_own_windows, is_spaced, reuse
 from tircost.space.rules.cpu.rfactor import Partials
 
 _THREADED_CYCLES = 24_000  # Less work than this is done before other threads have started.
@@ -25,6 +25,7 @@ class _TiledReduction:
     choose: Choose
     block: Any
     follows: bool  # Whether its rows come from another tiled reduction's, which can then share its bands.
+    by_pixels: bool
     packs: list[Any] = field(default_factory=list)
 
 
@@ -47,6 +48,7 @@ class _Scheduler:
         self._folded: list[Any] = []  # The buffers of results that come from partial ones.
         self._panels: dict[Any, Any] = {}  # The loop under which each is packed.
         self._before_paddings: set[Any] = set()
+        self._inlined: list[Any] = []  # Paddings that a tile does as it loads.
 
     def _key(self, block: Any) -> Any:
         return self._schedule.get_sref(block)
@@ -64,6 +66,10 @@ class _Scheduler:
 
     def _prepare_tile(self, reduction: Reduction, tile: Tile, choose: Choose) -> None:
         schedule, stage = self._schedule, reduction.normal
+        by_pixels = has_own_windows(stage, tile.lane) and (
+            pixels.pays(stage, tile, self._machine) != choose("contrary")
+        )
+        tile = pixels.even_tile(stage, tile) if by_pixels else tile
         order = tiled_loops.order_of(stage, tile, reduction.makers)
         single = [
             read for read in stage.reads if len(stage.reads_of(read.buffer)) == 1 and not read.is_vector
@@ -80,9 +86,11 @@ class _Scheduler:
             lane=axes.index(tile.lane), row=None if tile.row is None else axes.index(tile.row)
         )
         order = tiled_loops.Order(*([axes.index(at) for at in part] for part in order))
-        found = _TiledReduction(renamed, order, choose, stage.block, reduction.follows)
+        found = _TiledReduction(renamed, order, choose, stage.block, reduction.follows, by_pixels)
+        if by_pixels:
+            self._inlined += [each for each in reduction.makers.values() if pixels.only_pads(schedule, each)]
         for read in single:
-            if not reduction.is_weight(read) and self._should_pack(stage, read, tile, choose):
+            if not (by_pixels or reduction.is_weight(read)) and self._should_pack(stage, read, tile, choose):
                 maker = reduction.makers.get(read.buffer)
                 found.packs.append(packing.pack(schedule, stage, read, tile.lane, maker))
         copies = (packing.transpose_before_padding(schedule, each) for each in found.packs)
@@ -102,7 +110,12 @@ class _Scheduler:
         return not windowed and scattered != choose("contrary")
 
     def arrange(self) -> None:
-        stages = [each for each in stages_of(self._schedule) if not each.is_precomputed]
+        inlined = set(map(self._key, self._inlined))
+        stages = [
+            each
+            for each in stages_of(self._schedule)
+            if not each.is_precomputed and self._key(each.block) not in inlined
+        ]
         by_key = {self._key(each.block): each for each in stages}
         nests: dict[Stage, Nest] = {}
         for stage in reversed(stages):
@@ -124,6 +137,8 @@ class _Scheduler:
                 made = [self._arrange_other(stage, users)]
             for nest in made:
                 nests[nest.stage] = nest
+        for block in self._inlined:
+            self._schedule.compute_inline(block)
         threaded = self._threaded(list(nests.values())) if self._machine.cores > 1 else []
         postprocess.finish(self._schedule, list(nests.values()), threaded, self._machine.cores)
 
@@ -212,11 +227,21 @@ class _Scheduler:
             attach_points.pop()
         writing = self._compute_at(out, attach_points)
         nest = self._compute_at(stage, attach_points)
-        transposes = out.write.strides[tile.lane] != 1
-        panel, sums = tiled_loops.arrange(
-            nest, tile, found.order, found.choose, self._machine, bool(found.packs), transposes, found.follows
-        )
-        self._panels |= {self._key(block): panel for block in found.packs}
+        if found.by_pixels:
+            sums = pixels.arrange(nest, tile, found.choose)
+        else:
+            transposes = out.write.strides[tile.lane] != 1
+            panel, sums = tiled_loops.arrange(
+                nest,
+                tile,
+                found.order,
+                found.choose,
+                self._machine,
+                bool(found.packs),
+                transposes,
+                found.follows,
+            )
+            self._panels |= {self._key(block): panel for block in found.packs}
         if sums is not None:
             schedule.reverse_compute_at(out.block, sums, preserve_unit_loops=True)
             writing.find_loops(depth_of(schedule, out.block, sums))

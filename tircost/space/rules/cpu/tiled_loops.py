@@ -196,6 +196,35 @@ def _cut_bands(nest: Nest, tile: Tile, axis: int, loops: list[Any], count: int, 
     return [*above, band]
 
 
+def cut_tile(nest: Nest, tile: Tile, axes: list[int]) -> tuple[Any, list[Any], list[Any], list[Any]]:
+    """The loop over panels, those over tiles along these axes, those of the sum, and a tile's own."""
+    length = nest.extents[tile.lane]
+    lanes = min(tile.lanes, length)
+    panel, *body = nest.split(nest.loops[tile.lane], min(tile.vectors, ceil_div(length, lanes)), lanes)
+    rows = [nest.loops[at] for at in axes]
+    if tile.row is not None:
+        at = axes.index(tile.row)
+        rows[at], row = nest.split(rows[at], tile.rows)
+        body.insert(0, row)
+    return panel, rows, [nest.loops[at] for at in nest.stage.summed], body
+
+
+def unroll_tile(nest: Nest, tile: Tile, summed: list[Any], body: list[Any], choose: Choose) -> None:
+    stage, most = nest.stage, _MOST_UNROLLED // (tile.rows * tile.vectors)
+    terms = prod(nest.extents[at] for at in stage.summed)
+    if "int" in str(stage.write.buffer.dtype) and len(stage.reads) > 1:
+        usual = 1  # LLVM would regroup the additions, and run out of registers.
+    elif len(stage.reads) >= _MANY_READS:
+        usual = 1  # Its author has unrolled it.
+    elif 2 * terms <= most:
+        usual = terms
+    else:
+        usual = 7 if len(summed) > 1 else 4
+    _unroll_sum(nest, summed, min(choose("unroll") or usual, most))
+    nest.unroll(body[:-1])
+    nest.vectorize(body[-1])
+
+
 def arrange(
     nest: Nest,
     tile: Tile,
@@ -216,14 +245,7 @@ def arrange(
     is_shared = follows and stage.can_peel and inner == [tile.row]
     if is_shared:
         around += _share_bands(nest, tile, inner[0], choose("bands"), machine)
-    lanes = min(tile.lanes, length)
-    panel, vectors, within = nest.split(
-        nest.loops[tile.lane], min(tile.vectors, ceil_div(length, lanes)), lanes
-    )
-    rows, summed, body = [nest.loops[at] for at in inner], [nest.loops[at] for at in stage.summed], [vectors]
-    if tile.row is not None:
-        rows[-1], row = nest.split(rows[-1], tile.rows)
-        body.insert(0, row)
+    panel, rows, summed, body = cut_tile(nest, tile, inner)
     thin = prod(nest.extents[at] for at in inner) <= tile.rows
     if not (thin or is_shared):
         cores = 1 if nest.attach_points else machine.cores
@@ -252,25 +274,13 @@ def arrange(
     # One row of tiles walks through its operand in the order in which that lies, unless threads need the panels.
     streams = thin and slices and (around or machine.cores == 1)
     middle = [*slices, panel] if streams else [panel, *slices]
-    nest.order([*around, *middle, *rows, *summed, *body, within])
+    nest.order([*around, *middle, *rows, *summed, *body])
     if streams:
         sums = around[-1] if around else None
     else:
         nest.attach_points.append(AttachPoint(panel, tile.lane, tile.width))
         sums = panel if slices else [panel, *rows][-2 if transposes and rows else -1]
-    terms = prod(nest.extents[at] for at in stage.summed)
     _load_spaced(nest, tile, [middle[-1], *rows, *summed[:-1]][-1], summed)
-    most = _MOST_UNROLLED // (tile.rows * tile.vectors)
-    if "int" in str(stage.write.buffer.dtype) and len(stage.reads) > 1:
-        usual = 1  # LLVM would regroup the additions, and run out of registers.
-    elif len(stage.reads) >= _MANY_READS:
-        usual = 1  # Its author has unrolled it.
-    elif 2 * terms <= most:
-        usual = terms
-    else:
-        usual = 7 if len(summed) > 1 else 4
-    _unroll_sum(nest, summed, min(choose("unroll") or usual, most))
-    nest.unroll(body)
-    nest.vectorize(within)
+    unroll_tile(nest, tile, summed, body, choose)
     nest.start = [*slices, *summed][0]
     return middle[-1], sums
