@@ -11,6 +11,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from tircost.graph.transposes import moved_elements, with_fewer_transposes
 from tircost.ir.blocks import blocks_of
 from tircost.ir.dataflow import (
     bindings_of,
@@ -24,8 +25,6 @@ from tircost.ir.expressions import constant_or, dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
 from tircost.ir.walk import nodes
 
-_CONVERSION = "relax.permute_dims"
-_CONVERSION_COST = 2  # In transposing writes. A conversion has to read the image too.
 _TERMS_A_WRITE, _MOST_WRITES = 64, 4  # A deeper sum loses more for each result, up to a point.
 
 
@@ -85,10 +84,6 @@ def _calls_in_each_run(mod: tvm.IRModule, operator: str) -> list[Any]:
     ]
 
 
-def _conversions_cost(mod: tvm.IRModule) -> int:
-    return _CONVERSION_COST * sum(map(_elements, _calls_in_each_run(mod, _CONVERSION)))
-
-
 def _cost_with_channels_first(convolution: Any) -> float:
     terms = _elements(convolution.args[1], first_axis=1)
     return _elements(convolution) * min(max(terms / _TERMS_A_WRITE, 1), _MOST_WRITES)
@@ -106,10 +101,9 @@ def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:
         converted = relax.transform.ConvertLayout({convolution: [f"N{axes}C", f"{axes}IO"]})(prepared)
     except tvm.error.InternalError:  # Some operators refuse some layouts.
         return mod
-    converted = relax.transform.DeadCodeElimination()(relax.transform.EliminateCommonSubexpr()(converted))
+    converted = with_fewer_transposes(relax.transform.EliminateCommonSubexpr()(converted))
     saved = sum(map(_cost_with_channels_first, _calls_in_each_run(mod, convolution)))
-    pays = _conversions_cost(converted) - _conversions_cost(mod) < saved
-    return relax.transform.CanonicalizeBindings()(converted) if pays else mod
+    return converted if moved_elements(converted["main"]) - moved_elements(mod["main"]) < saved else mod
 
 
 def put_channels_last(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -147,6 +147,14 @@ def _overlapped(columns: Tensor, filters: int, window: Window) -> Tensor:
     return emit(graph.current().builder.call_te(overlap, columns.expr, shape))
 
 
+def _side_by_side(columns: Tensor, kernel: list[int]) -> Tensor:
+    """For windows that neither overlap nor leave gaps. `columns` has a channel for each tap and filter."""
+    (batch, _, *sizes), rank = columns.shape, len(kernel)
+    pairs = [axis for at in range(rank) for axis in (rank + 2 + at, 1 + at)]
+    windows = columns.reshape([batch, *kernel, -1, *sizes]).transpose([0, rank + 1, *pairs])
+    return windows.reshape([batch, -1, *(size * taps for size, taps in zip(sizes, kernel, strict=True))])
+
+
 def transposed_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
 ) -> Tensor:
@@ -155,10 +163,15 @@ def transposed_convolution(
     Each pixel's products are made first. A convolution over inserted zeros would multiply those too.
     """
     (channels, filters, *kernel), ones = weight.shape, [1] * (x.ndim - 2)
-    weight = weight.reshape([groups, channels // groups, filters * math.prod(kernel)]).moveaxis(1, 2)
-    weight = weight.reshape([-1, channels // groups, *ones])
-    columns = convolution_sums(x, weight, Window(ones, ones, ones, [(0, 0)] * len(ones)), groups)
-    sums = _overlapped(columns, groups * filters, window)
+    pointwise = Window(ones, ones, ones, [(0, 0)] * len(ones))
+    abut = list(window.spans) == list(window.strides) == kernel and not any(map(any, window.pads))
+    if groups == 1 and abut and graph.is_static(*x.shape):
+        weight = weight.moveaxis(1, -1).reshape([channels, -1]).moveaxis(0, 1)
+        sums = _side_by_side(convolution_sums(x, weight.reshape([-1, channels, *ones]), pointwise, 1), kernel)
+    else:
+        weight = weight.reshape([groups, channels // groups, filters * math.prod(kernel)]).moveaxis(1, 2)
+        columns = convolution_sums(x, weight.reshape([-1, channels // groups, *ones]), pointwise, groups)
+        sums = _overlapped(columns, groups * filters, window)
     return (sums if bias is None else sums + by_channel(bias.widened(), x.ndim)).astype(x.dtype)
 
 
