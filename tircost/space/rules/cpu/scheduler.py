@@ -9,7 +9,7 @@ from tircost.space.plan import Choose
 from tircost.space.rules.analysis.stages import Access, Stage, is_argument, readers, stages_of
 from tircost.space.rules.cpu import injective, packing, pixels, postprocess, rfactor, tiled_loops
 from tircost.space.rules.cpu.compute_at import shared_loops
-from tircost.space.rules.cpu.nest import Nest
+from tircost.space.rules.cpu.nest import AttachPoint, Nest
 from tircost.space.rules.cpu.reductions import Reduction
 from tircost.space.rules.cpu.register_tiles import Tile, has_own_windows, is_spaced, reuse
 from tircost.space.rules.cpu.rfactor import Partials
@@ -183,7 +183,7 @@ class _Scheduler:
         if padding.extents.get(strides.index(along), 1) < copy.extents[row]:
             return None
         outer = [at for at in padding.loops if at in padding.stage.guarded_axes and strides[at] > along]
-        return padding.loops[outer[-1]] if outer else self._panels[self._key(padding.stage.block)]
+        return padding.loops[outer[-1]] if outer else self._panels.get(self._key(padding.stage.block))
 
     def _arrange_other(self, stage: Stage, users: list[Nest]) -> Nest:
         key, schedule = self._key(stage.block), self._schedule
@@ -209,6 +209,12 @@ class _Scheduler:
                 nest, self._machine, self._choose, groups=any(map(stage.reads_of, self._folded))
             )
         return nest
+
+    @staticmethod
+    def _shares_even_bands(nest: Nest, found: _TiledReduction, shared: list[AttachPoint]) -> bool:
+        """Whether it works on bands of whole tiles together with another reduction."""
+        points, tile = nest.attach_points if found.follows else shared, found.tile
+        return any(each.axis == tile.row and each.left > 1 and each.left % tile.rows == 0 for each in points)
 
     def _arrange_tiled(
         self, out: Stage, stage: Stage, found: _TiledReduction, users: list[Nest]
@@ -241,7 +247,10 @@ class _Scheduler:
                 transposes,
                 found.follows,
             )
-            self._panels |= {self._key(block): panel for block in found.packs}
+            if not self._shares_even_bands(
+                nest, found, attach_points
+            ):  # Or they are made once, for all bands.
+                self._panels |= {self._key(block): panel for block in found.packs}
         if sums is not None:
             schedule.reverse_compute_at(out.block, sums, preserve_unit_loops=True)
             writing.find_loops(depth_of(schedule, out.block, sums))
