@@ -1,25 +1,13 @@
 """A network as calls of fused kernels, and its tasks."""
 
-import ctypes
-import gc
-from contextlib import suppress
-
 import tvm
 
 from tircost.compiler import pipeline
+from tircost.compiler.freed_memory import WORTH_GIVING_BACK, give_back_memory
 from tircost.frontends.network import Network
 from tircost.ir.tensors import bytes_of, has_bytes
 from tircost.ir.tir import symbolic_sizes
 from tircost.ir.walk import nodes
-
-_LARGE_BYTES = 2**25  # Fewer are not worth a collection of garbage.
-
-
-def give_back_memory() -> None:
-    """TVM's mutators lie in cycles with their modules, and glibc keeps what was freed for later."""
-    gc.collect()
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class FusedNetwork:
@@ -31,7 +19,7 @@ class FusedNetwork:
         symbolic = {each.name: int(each.weight) for each in every_task if each not in self.tasks}
         self.untuned = pipeline.taskless(network, self.mod) | symbolic  # The calls of each that is no task.
         weights = {each.value for each in nodes(self.mod["main"], tvm.ir.GenericConst)}
-        self._is_large = sum(bytes_of(each).size for each in weights if has_bytes(each)) > _LARGE_BYTES
+        self._is_large = sum(bytes_of(each).size for each in weights if has_bytes(each)) > WORTH_GIVING_BACK
         if self._is_large:
             give_back_memory()
 

@@ -10,6 +10,7 @@ import tvm
 from tvm.support import cc
 
 from _tircost_base.files import scratch_folder
+from tircost.compiler.freed_memory import WORTH_GIVING_BACK, give_back_memory
 from tircost.compiler.objects import SYMBOL_PREFIX, ObjectFile
 from tircost.compiler.weight_file import StandIns
 
@@ -33,6 +34,8 @@ def _weights_as_assembly(module: Any, stand_ins: StandIns, prefix: str, folder: 
     """TVM would make them a constant in LLVM, which takes several times as long."""
     weights, source = Path(folder, "weights.bin"), Path(folder, "weights.s")
     stand_ins.write(module, weights)
+    if weights.stat().st_size > WORTH_GIVING_BACK:  # The assembler and the linker each hold them too.
+        give_back_memory()
     source.write_text(
         _ASSEMBLY.format(
             # The large section lies beyond all that code has to reach with 32 bits.

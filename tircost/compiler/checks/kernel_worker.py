@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm
 
+from tircost.compiler.freed_memory import give_back_memory
 from tircost.graph.ieee import strict_kernel
 from tircost.ir import weights
 from tircost.ir.tensors import copied
@@ -98,5 +99,6 @@ def verdict_if_right(
     kernel_runner.set_threads(cores_of(context.target))
     with suppress(Exception):  # TVM fails with errors of many types.
         if verdict := _verdict(context, rounding, program, compiled):
+            give_back_memory()
             return verdict
     os._exit(1)
