@@ -82,7 +82,9 @@ def test_a_wrong_schedule_is_named_and_an_earlier_library_stays(tune, tmp_path, 
         json.dumps({"format": 1, "target": {}, "inputs": [], "outputs": []})
     )
     monkeypatch.setattr(library_builder, "tune_tasks", with_a_fault)
-    monkeypatch.setattr("tircost.compiler.fused_network._LARGE_BYTES", -1)  # So the module is made again.
+    monkeypatch.setattr(
+        "tircost.compiler.fused_network.WORTH_GIVING_BACK", -1
+    )  # So the module is made again.
     result = tune(parse(CHAIN), cores=1)
     assert result.matches is False and result.first_difference.startswith("the kernel fused_matmul_relu")
     assert (tmp_path / "model.so").read_text() == "earlier" and "from an earlier run" in result.notes[-1]

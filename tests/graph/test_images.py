@@ -70,3 +70,29 @@ def test_only_a_deep_sum_is_worth_converting_its_result(channels, is_last, targe
     assert {signature(each.mod)[-1][1].index(96) for each in tasks if "conv" in each.name} == {
         3 if is_last else 1
     }
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "strides"),
+    [("2,8,5", "line", "3"), ("1,16,4,5", "image", "3,3"), ("2,8,3,2,4", "volume", "2,2,1")],
+)
+def test_a_transposed_convolution_whose_windows_abut_adds_nothing_up(
+    shape, weight, strides, target, tmp_path
+):
+    text = f"(float[{shape}] x) => (y) {{ y = ConvTranspose<strides=[{strides}]>(x, {weight}) }}"
+    network = network_of(text, tmp_path)
+    tasks, model = compiled(network, target, tmp_path)
+    assert not any("overlap" in each.name for each in tasks)
+    assert_right(network, model, network.sample_inputs({}, 0))
+
+
+def test_an_image_keeps_its_channels_last_as_it_is_resized_and_joined(target, tmp_path):
+    text = """(float[1,3,10,12] x) => (y) {
+        a = Conv(x, image) small = Conv<strides=[2,2]>(a, mix)
+        scales = Constant<value=float[4] {1,1,2,2}>() large = Resize<mode="linear">(small, , scales)
+        both = Concat<axis=2>(a, large) b = Conv(both, mix) y = GlobalAveragePool(b) }"""
+    network = network_of(text, tmp_path)
+    tasks, model = compiled(network, target, tmp_path)
+    (joined,) = (each.mod for each in tasks if "concatenate" in each.name)
+    assert list(signature(joined)[-1][1]) == [1, 16, 10, 16]
+    assert_right(network, model, network.sample_inputs({}, 0))

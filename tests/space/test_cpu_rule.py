@@ -279,3 +279,9 @@ def test_windows_give_the_same_results_by_pixels_and_by_panels(spec):
     kernel, rng = kernels.load(spec), Random(spec)
     for candidate in itertools.islice(Space(kernel, targets.resolve(AVX2, 2)).random(rng), 6):
         assert_same(outputs(candidate.mod, kernel), outputs(kernel))
+
+
+def test_a_pool_whose_lanes_cross_pixels_keeps_its_padded_copy():
+    kernel = kernels.load("pool2d:1x64x64x256,op=max,stride=1")
+    for candidate in Space(kernel, AVX512).first(6):
+        assert "pad" in " ".join(each.name for each in candidate.mod["main"].body.block.alloc_buffers)

@@ -83,9 +83,10 @@ def overlaps(stage: Stage, read: Access, axis: int, among: list[int] | None = No
 
 
 def has_own_windows(stage: Stage, lane: int) -> bool:
-    """Whether the lanes are an image's last axis, and each sums a window of its own, as a pool does."""
-    in_order = lane == stage.spatial[-1] and all(each.strides[lane] == 1 for each in stage.accesses)
-    pixels = stage.spatial[:-1]
+    """Whether the lanes are the channels of one pixel, and each sums a window of its own, as in a pool."""
+    *pixels, last = stage.spatial
+    are_channels = lane == last and len(stage.axes[lane].parts) == 1
+    in_order = are_channels and all(each.strides[lane] == 1 for each in stage.accesses)
     return in_order and any(overlaps(stage, read, at) for read in stage.reads for at in pixels)
 
 
