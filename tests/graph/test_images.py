@@ -89,8 +89,8 @@ def test_a_transposed_convolution_whose_windows_abut_adds_nothing_up(
 def test_an_image_keeps_its_channels_last_as_it_is_resized_and_joined(target, tmp_path):
     text = """(float[1,3,10,12] x) => (y) {
         a = Conv(x, image) small = Conv<strides=[2,2]>(a, mix)
-        scales = Constant<value=float[4] {1,1,2,2}>() large = Resize<mode="linear">(small, , scales)
-        both = Concat<axis=2>(a, large) b = Conv(both, mix) y = GlobalAveragePool(b) }"""
+        scales = Constant<value=float[4] {1,1,2,2}>() resized = Resize<mode="linear">(small, , scales)
+        both = Concat<axis=2>(a, resized) b = Conv(both, mix) y = GlobalAveragePool(b) }"""
     network = network_of(text, tmp_path)
     tasks, model = compiled(network, target, tmp_path)
     (joined,) = (each.mod for each in tasks if "concatenate" in each.name)
