@@ -7,8 +7,8 @@ from typing import Any
 
 
 def _upgrade_time_model(fields: dict[str, Any]) -> dict[str, Any]:
-    # Both keys came in one release. An earlier model keeps its estimates for CPUs, whose roofs are only typical.
-    return {"corpus_cpus": {}, "has_cpu_roofs": "corpus_cpus" in fields} | fields
+    # An earlier model keeps its estimates for CPUs. The roofs, which are only typical, came with `corpus_cpus`.
+    return {"corpus_cpus": {}, "has_cpu_roofs": "corpus_cpus" in fields, "carry_over": 1.0} | fields
 
 
 def upgrade(index: dict[str, Any]) -> dict[str, Any]:

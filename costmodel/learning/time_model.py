@@ -44,9 +44,10 @@ class TimeModel:
     # By kind, the rates of the CPU that it learned from, if they are not the typical ones. Its trees have made up
     # for that difference, so a calibration counts from these.
     corpus_cpus: dict[str, Cpu] = field(default_factory=dict)
-    has_cpu_roofs: bool = (
-        True  # Whether its estimates for a CPU stop at the peak, as those for a GPU always do.
-    )
+    # Whether its estimates for a CPU stop at the peak, as those for a GPU always do.
+    has_cpu_roofs: bool = True
+    # The share of the log of its correction that holds on a kind which it has not learned from.
+    carry_over: float = 1.0
 
     def log_factor(self, matrix: np.ndarray) -> np.ndarray:
         return score(self.stages[1:], matrix)
@@ -71,4 +72,7 @@ class TimeModel:
         cpus = {kind: Cpu(**rates) for kind, rates in fields["corpus_cpus"].items()}
         if not all(0 < rate < math.inf for cpu in cpus.values() for rate in vars(cpu).values()):
             raise ValueError
-        return cls(inputs, stages, (low, high), ranges, kinds, devices, cpus, bool(fields["has_cpu_roofs"]))
+        has_roofs, carry_over = bool(fields["has_cpu_roofs"]), float(fields["carry_over"])
+        if not 0 <= carry_over <= 1:
+            raise ValueError
+        return cls(inputs, stages, (low, high), ranges, kinds, devices, cpus, has_roofs, carry_over)

@@ -88,7 +88,8 @@ def from_features(
     elif machine.device:
         priced = replace(machine, reference=time_model.corpus_cpus.get(machine.kind))
     has_work = ~np.isnan(matrix).all(axis=1)
-    learned_factor = np.exp(np.where(has_work, time_model.log_factor(matrix), 0))
+    share = 1.0 if machine.kind in time_model.kinds else time_model.carry_over
+    learned_factor = np.exp(np.where(has_work, share * time_model.log_factor(matrix), 0))
     causes = _seconds_by_cause(features, count, time_model, priced) * learned_factor[:, None]
     has_roofs = machine.machine.is_gpu or time_model.has_cpu_roofs
     least = roofs.least_seconds(features, count, machine) if has_roofs else (np.zeros(count), np.zeros(count))

@@ -16,7 +16,7 @@ from costmodel.data.inputs import needed_columns
 from costmodel.learning import objective, threads
 from costmodel.learning.boosting import Trees
 from costmodel.learning.stages import Stage
-from costmodel.learning.time_model import CALL_NS, RANGED_INPUTS, TimeModel, estimate_among
+from costmodel.learning.time_model import CALL_NS, ESTIMATE, RANGED_INPUTS, TimeModel, estimate_among
 from costmodel.seconds.rates import kind_of
 
 _MOST_EXAMPLES, _MOST_INPUTS = 60_000, 200
@@ -24,6 +24,11 @@ _REQUIRED_INPUTS = [*RANGED_INPUTS, "sum.data_work"]  # The last decides which s
 _LINEAR_BEYOND = 0.2  # Larger errors in log time count only linearly.
 # The interval starts from these quantiles, which count as much as so many held-out workloads.
 _PRIOR_QUANTILES, _PRIOR_WORKLOADS = (-0.7, 0.9), 4
+# Trees pull a CPU's estimates towards the times of the machines that they learned from. They do so less without these.
+_CARRY_OVER, _OF_THE_MACHINE = (
+    0.4,
+    ("machine_lanes", "registers", "rate.estimated_ns", "rate.estimated_cycles"),
+)
 _NARROWEST = 0.02
 _WORKLOADS_FOR_DEPTH = {3: 0, 5: 12, 7: 200}  # The fewest that trees of each depth need.
 _TREES = {"tree_method": "hist", "base_score": 0, "max_bin": 64, "subsample": 0.8, "colsample_bytree": 0.3}
@@ -146,15 +151,21 @@ def learn(
     sample = replace(sample, matrix=sample.matrix[:, [names.index(name) for name in inputs]])
     if old:
         sample = replace(sample, label=sample.label - old.log_factor(sample.matrix))
+    ranges, is_cpu = _ranges(sample, inputs, old), estimate_among(inputs) == ESTIMATE
+    if is_cpu and not old:
+        sample.matrix[
+            :, [name in _OF_THE_MACHINE or name.partition(".")[2] in _OF_THE_MACHINE for name in inputs]
+        ] = 0
     errors = _held_out_errors(sample, seed)
     kinds = [*(old.kinds if old else ()), *(kind_of(target or None) for target in learned["targets"])]
     time_model = TimeModel(
         inputs,
         [*(old.stages if old else [_fit_error_scale(sample, errors, seed)]), _fit_log_factor(sample, seed)],
         old.quantiles if old else _PRIOR_QUANTILES,
-        _ranges(sample, inputs, old),
+        ranges,
         sorted(set(kinds)),
         sorted({*(old.devices if old else ()), *filter(None, learned["devices"])}),
         old.corpus_cpus if old else {},
+        carry_over=old.carry_over if old else _CARRY_OVER if is_cpu else 1.0,
     )
     return replace(time_model, quantiles=_quantiles(time_model, errors))

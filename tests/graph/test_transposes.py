@@ -129,3 +129,17 @@ def test_transposes_on_both_sides_cancel(between):
 def test_a_transpose_stays_before_what_makes_its_result_larger():
     mod = module_of([4, 8], lambda emit, x: [emit(op.repeat(op.permute_dims(x, [1, 0]), 4, 0))])
     tvm.ir.assert_structural_equal(with_fewer_transposes(mod), relax.transform.CanonicalizeBindings()(mod))
+
+
+def test_a_value_of_an_earlier_block_is_taken_as_that_block_gave_it():
+    x, builder = relax.Var("x", relax.TensorType([4, 8], "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            first = builder.emit_output(op.negative(op.permute_dims(x, [1, 0])))
+        between = builder.emit(op.cumsum(x, 0))
+        with builder.dataflow():
+            second = builder.emit_output(op.subtract(op.permute_dims(first, [1, 0]), between))
+        builder.emit_func_output(second)
+    found, given = with_fewer_transposes(builder.get()), np.arange(32).reshape(4, 8)
+    assert relax.analysis.check_well_formed(found)
+    np.testing.assert_array_equal(evaluated(found, given), -given - given.cumsum(0))

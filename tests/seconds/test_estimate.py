@@ -301,3 +301,14 @@ def test_each_routine_of_libm_has_its_own_price():
         name: libm_ns(getattr(tvm.tirx, name)) for name in ("exp", "tanh", "sin", "tan", "atan", "asinh")
     }
     assert [each / found["exp"] for each in found.values()] == pytest.approx([1, 1, 1.5, 2, 3, 5])
+
+
+def test_only_a_part_of_a_correction_holds_on_another_kind_of_cpu(samples, tmp_path):
+    data, other = Dataset.of(samples), ZEN | {"mcpu": "haswell"}
+    found = []
+    for slowdown in (1, 32):
+        slow = replace(data, records=data.records.assign(seconds=slowdown * data.records["seconds"]))
+        Ranker().fit(slow).save(tmp_path / "model")
+        ranker = Ranker.load(tmp_path / "model")
+        found.append([ranker.estimate(tiled(256), each)["seconds"][0] for each in (ZEN, other)])
+    assert np.divide(found[1], found[0]) == pytest.approx([32, 4], rel=0.1)

@@ -126,7 +126,10 @@ def _step(call: Any, order: Order) -> _Step | None:
     if name == "relax.strided_slice":
         axes = [order[int(each)] for each in call.args[1].fields]
         ends = [list(each.fields) for each in call.args[2:]]
-        return along([first], lambda x: relax.op.strided_slice(x, axes, *ends))
+        return along(
+            [first],
+            lambda x: relax.op.strided_slice(x, axes, *ends, assume_inbound=call.attrs.assume_inbound),
+        )
     if name not in ("relax.concat", "relax.repeat", "relax.take") or call.attrs.axis is None:
         return None
     axis = order[int(call.attrs.axis)]
@@ -248,6 +251,11 @@ class _AsStored(relax.PyExprMutator):
         if value in self._stored:
             return self._in_order(self._stored[value], self._steps[value].order, want)
         return self._in_order(self.visit_expr(value), tuple(range(value.ty.ndim)), want)
+
+    def visit_dataflow_block_(self, block: Any) -> Any:
+        rewritten = super().visit_dataflow_block_(block)
+        self._stored.clear()  # Only the block's outputs are known after it.
+        return rewritten
 
     def visit_var_binding_(self, binding: Any) -> None:
         step = self._steps.get(binding.var)
