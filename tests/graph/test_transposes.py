@@ -126,6 +126,19 @@ def test_transposes_on_both_sides_cancel(between):
     assert moved_elements(with_fewer_transposes(module_of([1, 3, 5, 8], build))["main"]) == 0
 
 
+def test_a_batch_that_varies_passes_a_reshape():
+    batch = tvm.tirx.Var("batch", "int64")
+
+    def build(emit, x):
+        tokens = op.reshape(op.permute_dims(x, [0, 3, 1, 2]), [batch, 8, 15])
+        return [emit(op.permute_dims(tokens, [0, 2, 1]))]
+
+    found = with_fewer_transposes(module_of([batch, 3, 5, 8], build))["main"]
+    assert [shape_of(each.var) for each in bindings_of(found) if operator_name(each.value)] == [
+        [batch, 15, 8]
+    ]
+
+
 def test_a_transpose_stays_before_what_makes_its_result_larger():
     mod = module_of([4, 8], lambda emit, x: [emit(op.repeat(op.permute_dims(x, [1, 0]), 4, 0))])
     tvm.ir.assert_structural_equal(with_fewer_transposes(mod), relax.transform.CanonicalizeBindings()(mod))

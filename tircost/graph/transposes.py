@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tircost.ir.dataflow import (
@@ -19,7 +20,6 @@ from tircost.ir.dataflow import (
     input_dependent,
     is_constant_tensor,
     shape_of,
-    static_shape,
 )
 from tircost.ir.expressions import operator_name
 from tircost.ir.rewrite import rewrite_functions
@@ -96,15 +96,18 @@ def _runs(old: list[int], new: list[int]) -> list[tuple[list[int], list[int]]]:
 
 def _reshaping(call: Any, order: Order) -> _Step | None:
     """Each run of axes is stored where its innermost one was."""
-    old, new = static_shape(call.args[0].ty), static_shape(call.ty)
-    if old is None or new is None or 0 in old:
+    old, shape = shape_of(call.args[0]) or [], shape_of(call) or []
+    new = shape
+    if old and new and not isinstance(old[0], int) and tvm_ffi.structural_equal(old[0], new[0]):
+        old, new = [2, *old[1:]], [2, *new[1:]]  # A batch that varies is a run of its own.
+    if not all(isinstance(size, int) and size for size in (*old, *new)):
         return None
     runs = sorted(_runs(old, new), key=lambda run: max(order[at] for at in run[0]))
     taken, stored = (
-        [at for at, size in enumerate(shape) if size == 1] + [at for run in runs for at in run[side]]
-        for side, shape in enumerate((old, new))
+        [at for at, size in enumerate(each) if size == 1] + [at for run in runs for at in run[side]]
+        for side, each in enumerate((old, new))
     )
-    sizes = [new[at] for at in stored]
+    sizes = [shape[at] for at in stored]
     return _Step([call.args[0]], _inverse(taken), _inverse(stored), lambda x: relax.op.reshape(x, sizes))
 
 

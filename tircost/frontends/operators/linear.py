@@ -149,10 +149,11 @@ def _overlapped(columns: Tensor, filters: int, window: Window) -> Tensor:
 
 def _side_by_side(columns: Tensor, kernel: list[int]) -> Tensor:
     """For windows that neither overlap nor leave gaps. `columns` has a channel for each tap and filter."""
-    (batch, _, *sizes), rank = columns.shape, len(kernel)
+    (batch, channels, *sizes), rank = columns.shape, len(kernel)
+    filters = channels // math.prod(kernel)
     pairs = [axis for at in range(rank) for axis in (rank + 2 + at, 1 + at)]
-    windows = columns.reshape([batch, *kernel, -1, *sizes]).transpose([0, rank + 1, *pairs])
-    return windows.reshape([batch, -1, *(size * taps for size, taps in zip(sizes, kernel, strict=True))])
+    windows = columns.reshape([batch, *kernel, filters, *sizes]).transpose([0, rank + 1, *pairs])
+    return windows.reshape([batch, filters, *(size * taps for size, taps in zip(sizes, kernel, strict=True))])
 
 
 def transposed_convolution(
@@ -165,7 +166,7 @@ def transposed_convolution(
     (channels, filters, *kernel), ones = weight.shape, [1] * (x.ndim - 2)
     pointwise = Window(ones, ones, ones, [(0, 0)] * len(ones))
     abut = list(window.spans) == list(window.strides) == kernel and not any(map(any, window.pads))
-    if groups == 1 and abut and graph.is_static(*x.shape):
+    if groups == 1 and abut and graph.is_static(*x.shape[1:]):
         weight = weight.moveaxis(1, -1).reshape([channels, -1]).moveaxis(0, 1)
         sums = _side_by_side(convolution_sums(x, weight.reshape([-1, channels, *ones]), pointwise, 1), kernel)
     else:
