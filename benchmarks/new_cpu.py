@@ -1,9 +1,9 @@
 """How the model does in our own search space on a kind of CPU that it has not seen, and after `calibrate --learn`.
 
-    new_cpu.py tuning_logs/corpora/cpu-zen5-test --learn tuning_logs/corpora/cpu/zen5-tiles-c
+    new_cpu.py tuning_logs/corpora/cpu-zen5-test --learn tuning_logs/corpora/cpu/zen5-{tiles-c,stock-a}
 
 The model is trained on the corpus without the test set's device, which takes minutes, unless --model names one.
-It learns from the first --records of --learn, as if it had just measured them.
+It learns from the start of two logs, of our space and of stock's, as if it had just measured them for --seconds.
 """
 
 import argparse
@@ -17,8 +17,10 @@ import tuning_logs
 from costmodel.evaluation import rankable, score_table
 from costmodel.pretrained.rebuild import trained
 from costmodel.seconds import estimating
-from tircost.tuning.learning import best_adaptation
+from tircost.tuning.learning import CANDIDATES, STOCK_SHARE, best_adaptation
 from tuning_logs.store.log import GROUP
+
+_RECORDS_A_SECOND = 10 / 3
 
 
 def ranking(records: pd.DataFrame, scores: np.ndarray) -> dict[str, float]:
@@ -42,11 +44,19 @@ def noise(log: tuning_logs.Log, records: pd.DataFrame) -> dict[str, float]:
     return ranking(records.assign(seconds=second), -np.log(first.to_numpy())) | in_seconds
 
 
+def measured_in(seconds: float, ours: str, stocks: str) -> tuning_logs.Log:
+    log, count = tuning_logs.read(ours, stocks), _RECORDS_A_SECOND * seconds
+    is_stock = log.records.source.isin(tuning_logs.read(stocks).records.source)
+    random = log.records[is_stock].groupby(GROUP).head(CANDIDATES)
+    parts = log.records[~is_stock][: round(count * (1 - STOCK_SHARE))], random[: round(count * STOCK_SHARE)]
+    return log.subset(pd.concat(parts))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("test")
-    parser.add_argument("--learn")
-    parser.add_argument("--records", type=int, nargs="+", default=[2000], help="600 s give about 2,000.")
+    parser.add_argument("--learn", nargs=2, metavar=("OURS", "STOCKS"))
+    parser.add_argument("--seconds", type=int, nargs="+", default=[600])
     parser.add_argument("--model")
     options = parser.parse_args()
 
@@ -64,11 +74,10 @@ def main() -> None:
         "the rule's first guess": {"top1": ranking(records, is_first.to_numpy(float))["top1"]},
         "left out": figures(unseen, records, features),
     }
-    for count in options.records if options.learn else ():
-        local = tuning_logs.read(options.learn)
-        if adaptation := best_adaptation(local.subset(local.records[:count]), unseen, show=False):
-            print(f"{count} records, on their own held-out kernels: {adaptation.before}, {adaptation.after}")
-            rows[f"learned from {count}"] = figures(adaptation.ranker, records, features)
+    for seconds in options.seconds if options.learn else ():
+        if adaptation := best_adaptation(measured_in(seconds, *options.learn), unseen, show=False):
+            print(f"{seconds} s, on their own held-out kernels: {adaptation.before}, {adaptation.after}")
+            rows[f"learned for {seconds} s"] = figures(adaptation.ranker, records, features)
     shipped = costmodel.Ranker.pretrained(records.target.iloc[0], learned=False)
     rows["the model that ships"] = figures(shipped, records, features)
     rows["one timing against the other"] = noise(test, records)

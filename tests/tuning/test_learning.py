@@ -82,7 +82,7 @@ def test_the_command_stops_and_goes_on_with_other_kernels(cli, fixed, monkeypatc
         return fixed(outcome=interrupt)["measurer"]
 
     monkeypatch.setattr(corpus, "open_measurer", open_measurer)
-    monkeypatch.setattr(learning, "_CANDIDATES", 2)
+    monkeypatch.setattr(learning, "CANDIDATES", 2)
     monkeypatch.setattr(learning, "_specs", lambda: iter(["matmul:8x16x8", "reduce:8x16"]))
     stopped = None
     stopped = cli("calibrate", "--learn", 600, "--cores", 1, "--json")
@@ -98,3 +98,15 @@ def test_its_kernels_load_and_some_have_constant_weights():
     specs = [spec for spec, _ in zip(learning._specs(), range(12), strict=False)]
     constant = [kernels.load(spec) for spec in specs if "weights=constant" in spec]
     assert constant and all("layout_free_buffers" in each["main"].attrs for each in constant)
+
+
+def test_the_last_fifth_of_the_time_is_for_stock_s_schedules(monkeypatch):
+    phases = []
+
+    def collect(folder, target, *, stock, time_limit, **_):
+        phases.append((stock, time_limit))
+        return corpus.Collected("none", stopped_by="time limit")
+
+    monkeypatch.setattr(corpus, "collect", collect)
+    learning.learn(10, 1, show=False)
+    assert phases == [(False, 8), (True, 10)]

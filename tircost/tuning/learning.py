@@ -28,7 +28,8 @@ from tircost.tuning import corpus
 from tuning_logs.corpora.splits import is_held_out, kernels_of
 
 _SEED = 7919  # Not one that the shipped corpus was generated from.
-_CANDIDATES = 12  # More kernels teach more than more candidates of each.
+CANDIDATES = 12  # More kernels teach more than more candidates of each.
+STOCK_SHARE = 0.2  # Of the time. With none of stock's schedules, adapting makes their estimates worse.
 _MOST_KERNELS = 5000
 _FEWEST_KERNELS = 4  # On each side of the split.
 _WITH_WEIGHTS = ("matmul", "conv1d", "conv2d", "conv3d", "depthwise")
@@ -75,7 +76,7 @@ def learn(seconds: float, cores: int | None = None, *, show: bool = True) -> Lea
     log = _read(folder)
     before, interrupted = len(log or ()), False
     if seconds:
-        interrupted = _measure(folder, _remaining_specs(log), target, seconds, show)
+        interrupted = _measure(folder, target, seconds, show)
         log = _read(folder)
     records = len(log or ())
     if log is None or interrupted:
@@ -102,12 +103,9 @@ def _remaining_specs(log: tuning_logs.Log | None) -> Iterator[str]:
     return (spec for spec in _specs() if spec not in measured)
 
 
-def _measure(folder: Path, specs: Iterator[str], target: Any, seconds: float, show: bool) -> bool:
+def _measure(folder: Path, target: Any, seconds: float, show: bool) -> bool:
     """Whether it was interrupted."""
     started, shown = time.monotonic(), 0
-    enough = list(islice(specs, math.ceil(2 * seconds)))  # No kernel takes less than half a second.
-    if not enough:
-        return False
     with progress("Seconds of measuring", math.ceil(seconds), show) as advance:
 
         def show_time() -> None:
@@ -116,19 +114,27 @@ def _measure(folder: Path, specs: Iterator[str], target: Any, seconds: float, sh
             advance(elapsed - shown)
             shown = elapsed
 
-        collected = corpus.collect(
-            folder,
-            target,
-            specs=enough,
-            candidates=_CANDIDATES,
-            thin=False,
-            cores=sorted({1, targets.cores_of(target)}),
-            time_limit=seconds,
-            started=started,
-            show=False,
-            on_progress=show_time,
-        )
-    return collected.stopped_by == "interrupted"
+        for stock, until in ((False, seconds * (1 - STOCK_SHARE)), (True, seconds)):
+            # No kernel takes less than half a second.
+            enough = list(islice(_remaining_specs(_read(folder)), math.ceil(2 * seconds)))
+            if not enough:
+                break
+            collected = corpus.collect(
+                folder,
+                target,
+                specs=enough,
+                candidates=CANDIDATES,
+                thin=stock,
+                stock=stock,
+                cores=sorted({1, targets.cores_of(target)}),
+                time_limit=until,
+                started=started,
+                show=False,
+                on_progress=show_time,
+            )
+            if collected.stopped_by == "interrupted":
+                return True
+    return False
 
 
 def adapt(log: tuning_logs.Log, target: Any, *, base: Ranker | None = None, show: bool = True) -> Learned:
