@@ -24,11 +24,9 @@ _REQUIRED_INPUTS = [*RANGED_INPUTS, "sum.data_work"]  # The last decides which s
 _LINEAR_BEYOND = 0.2  # Larger errors in log time count only linearly.
 # The interval starts from these quantiles, which count as much as so many held-out workloads.
 _PRIOR_QUANTILES, _PRIOR_WORKLOADS = (-0.7, 0.9), 4
-# Trees pull a CPU's estimates towards the times of the machines that they learned from. They do so less without these.
-_CARRY_OVER, _OF_THE_MACHINE = (
-    0.4,
-    ("machine_lanes", "registers", "rate.estimated_ns", "rate.estimated_cycles"),
-)
+# Trees pull a CPU's estimates towards the speed of the machines that they learned from, less so without these.
+_OF_THE_MACHINE = {"machine_lanes", "registers", "rate.estimated_ns", "rate.estimated_cycles"}
+_CARRY_OVER = 0.4  # Of a CPU's time model.
 _NARROWEST = 0.02
 _WORKLOADS_FOR_DEPTH = {3: 0, 5: 12, 7: 200}  # The fewest that trees of each depth need.
 _TREES = {"tree_method": "hist", "base_score": 0, "max_bin": 64, "subsample": 0.8, "colsample_bytree": 0.3}
@@ -153,9 +151,8 @@ def learn(
         sample = replace(sample, label=sample.label - old.log_factor(sample.matrix))
     ranges, is_cpu = _ranges(sample, inputs, old), estimate_among(inputs) == ESTIMATE
     if is_cpu and not old:
-        sample.matrix[
-            :, [name in _OF_THE_MACHINE or name.partition(".")[2] in _OF_THE_MACHINE for name in inputs]
-        ] = 0
+        unread = [not _OF_THE_MACHINE.isdisjoint([name, *needed_columns([name])]) for name in inputs]
+        sample.matrix[:, unread] = 0
     errors = _held_out_errors(sample, seed)
     kinds = [*(old.kinds if old else ()), *(kind_of(target or None) for target in learned["targets"])]
     time_model = TimeModel(

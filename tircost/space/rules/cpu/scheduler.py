@@ -211,8 +211,8 @@ class _Scheduler:
         return nest
 
     @staticmethod
-    def _shares_even_bands(nest: Nest, found: _TiledReduction, shared: list[AttachPoint]) -> bool:
-        """Whether it works on bands of whole tiles together with another reduction."""
+    def _packs_once(nest: Nest, found: _TiledReduction, shared: list[AttachPoint]) -> bool:
+        """It does if it shares bands of whole tiles with another reduction. Otherwise it packs each panel."""
         points, tile = nest.attach_points if found.follows else shared, found.tile
         return any(each.axis == tile.row and each.left > 1 and each.left % tile.rows == 0 for each in points)
 
@@ -247,9 +247,7 @@ class _Scheduler:
                 transposes,
                 found.follows,
             )
-            if not self._shares_even_bands(
-                nest, found, attach_points
-            ):  # Or they are made once, for all bands.
+            if not self._packs_once(nest, found, attach_points):
                 self._panels |= {self._key(block): panel for block in found.packs}
         if sums is not None:
             schedule.reverse_compute_at(out.block, sums, preserve_unit_loops=True)
