@@ -5,7 +5,6 @@ each term of its sum is in another line of the cache.
 """
 
 from functools import reduce
-from math import prod
 from typing import Any
 
 import tvm
@@ -15,11 +14,11 @@ from tircost.graph.transposes import moved_elements, with_fewer_transposes
 from tircost.ir.blocks import blocks_of
 from tircost.ir.dataflow import (
     bindings_of,
+    element_count,
     input_dependent,
     is_kernel_call,
     kernel_called,
     kernel_inputs,
-    shape_of,
 )
 from tircost.ir.expressions import constant_or, dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
@@ -70,11 +69,6 @@ def _with_clips_as_operators(mod: tvm.IRModule) -> tvm.IRModule:
     return rewrite_calls(mod, rewrite, only={"main"})
 
 
-def _elements(value: Any, first_axis: int = 0) -> int:
-    """A symbolic size counts as 1."""
-    return prod(size for size in (shape_of(value) or ())[first_axis:] if isinstance(size, int))
-
-
 def _calls_in_each_run(mod: tvm.IRModule, operator: str) -> list[Any]:
     varying = input_dependent(mod["main"])
     return [
@@ -85,8 +79,8 @@ def _calls_in_each_run(mod: tvm.IRModule, operator: str) -> list[Any]:
 
 
 def _cost_with_channels_first(convolution: Any) -> float:
-    terms = _elements(convolution.args[1], first_axis=1)
-    return _elements(convolution) * min(max(terms / _TERMS_A_WRITE, 1), _MOST_WRITES)
+    terms = element_count(convolution.args[1], first_axis=1)
+    return element_count(convolution) * min(max(terms / _TERMS_A_WRITE, 1), _MOST_WRITES)
 
 
 def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:

@@ -12,17 +12,13 @@ from tircost.ir.dataflow import (
     definition,
     input_dependent,
     is_constant_tensor,
+    permutation_of,
     relax_functions,
     shape_of,
     use_counts,
 )
 from tircost.ir.expressions import dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_functions
-
-
-def _permutation(transpose: Any) -> list[int]:
-    rank, axes = transpose.ty.ndim, transpose.attrs.axes
-    return list(range(rank))[::-1] if axes is None else [int(each) % rank for each in axes]
 
 
 class _Operand(NamedTuple):
@@ -83,7 +79,7 @@ class _Operands(relax.PyExprMutator):
                 return _Operand(narrow, order, zero)
         # A weight's transpose is folded.
         while operator_name(call) == "relax.permute_dims" and value in self._varying:
-            value, order = call.args[0], [_permutation(call)[axis] for axis in order]
+            value, order = call.args[0], [permutation_of(call)[axis] for axis in order]
             call = self._definition(value)
         return _Operand(value, order)
 
@@ -120,7 +116,7 @@ class _Operands(relax.PyExprMutator):
     def visit_call_(self, call: Any) -> Any:
         order, product = None, call
         if operator_name(call) == "relax.permute_dims" and self._uses[call.args[0]] == 1:
-            order = _permutation(call)
+            order = permutation_of(call)
             if order and order[-1] == len(order) - 1:  # Else a tile's rows would be scattered.
                 product = self._definition(call.args[0])
         merged = self._matmul(product, order)

@@ -17,8 +17,10 @@ from tvm import relax
 from tircost.ir.dataflow import (
     bindings_of,
     bound_value,
+    element_count,
     input_dependent,
     is_constant_tensor,
+    permutation_of,
     shape_of,
 )
 from tircost.ir.expressions import operator_name
@@ -51,11 +53,6 @@ def _inverse(order: Sequence[int]) -> Order:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def _axes_of(transpose: Any) -> Order:
-    rank, axes = transpose.ty.ndim, transpose.attrs.axes
-    return tuple(range(rank))[::-1] if axes is None else tuple(int(each) % rank for each in axes)
-
-
 def _cost(shape: Sequence[Any], have: Sequence[int], want: Sequence[int]) -> int:
     """Of changing a value's order. A symbolic size counts as 1, and axes of one element move for nothing."""
     old, new = ([at for at in _inverse(each) if shape[at] is not None] for each in (have, want))
@@ -71,14 +68,18 @@ def _long_axes(value: Any, rank: int) -> list[Any]:
     return [None] * (rank - len(sizes)) + sizes
 
 
+def _transpose_cost(transpose: Any) -> int:
+    rank = transpose.ty.ndim
+    return _cost(_long_axes(transpose, rank), permutation_of(transpose), range(rank))
+
+
 def moved_elements(func: relax.Function) -> int:
     """What the transposes of each run cost, in elements of whole rows."""
     varying = input_dependent(func)
     return sum(
-        _cost(_long_axes(each.var, rank), _axes_of(each.value), range(rank))
+        _transpose_cost(each.value)
         for each in bindings_of(func)
         if each.var in varying and operator_name(each.value) == _TRANSPOSE
-        for rank in [each.var.ty.ndim]
     )
 
 
@@ -89,7 +90,10 @@ def _runs(old: list[int], new: list[int]) -> list[tuple[list[int], list[int]]]:
     while before:
         merged, made = [before.pop(0)], [after.pop(0)]
         while (had := prod(old[at] for at in merged)) != (has := prod(new[at] for at in made)):
-            merged.append(before.pop(0)) if had < has else made.append(after.pop(0))
+            if had < has:
+                merged.append(before.pop(0))
+            else:
+                made.append(after.pop(0))
         runs.append((merged, made))
     return runs
 
@@ -119,7 +123,7 @@ def _step(call: Any, order: Order) -> _Step | None:
         return _Step(operands, order, order, make)
 
     if name == _TRANSPOSE:
-        return _Step([first], order, tuple(order[at] for at in _axes_of(call)), lambda x: x)
+        return _Step([first], order, tuple(order[at] for at in permutation_of(call)), lambda x: x)
     if name == "relax.reshape":
         return _reshaping(call, order)
     if call.ty.ndim != len(order):
@@ -145,25 +149,21 @@ def _step(call: Any, order: Order) -> _Step | None:
     return None
 
 
-def _steps(func: relax.Function) -> dict[Any, _Step]:
+def _steps(func: relax.Function, varying: set[Any]) -> dict[Any, _Step]:
     """By the variable of its result, each call that an order reaches."""
-    varying, steps = input_dependent(func), dict[Any, _Step]()
+    steps: dict[Any, _Step] = {}
     for binding in bindings_of(func):
         call = binding.value
         if not isinstance(call, relax.Call) or binding.var not in varying or shape_of(binding.var) is None:
             continue
         stored = [each for each in nodes(list(call.args), tvm.ir.Var) if _is_transposed(each, steps)]
         if stored:
-            step = _step(call, steps[max(stored, key=_elements)].order)
+            step = _step(call, steps[max(stored, key=element_count)].order)
         else:
             step = _step(call, tuple(range(call.ty.ndim))) if operator_name(call) == _TRANSPOSE else None
         if step and all(shape_of(each) is not None for each in step.operands):
             steps[binding.var] = step
     return steps
-
-
-def _elements(value: Any) -> int:
-    return prod(size for size in shape_of(value) or () if isinstance(size, int))
 
 
 def _plain_cost(value: Any, step: _Step) -> int:
@@ -192,7 +192,8 @@ def _regions(steps: dict[Any, _Step]) -> dict[Any, Any]:
 
 
 def _steps_that_pay(func: relax.Function) -> dict[Any, _Step]:
-    steps, varying = _steps(func), input_dependent(func)
+    varying = input_dependent(func)
+    steps = _steps(func, varying)
     regions, gains = _regions(steps), Counter[Any]()
     needed = set(nodes(func.body.body, tvm.ir.Var))
     for binding in bindings_of(func):
@@ -201,9 +202,7 @@ def _steps_that_pay(func: relax.Function) -> dict[Any, _Step]:
             continue
         plain = range(len(step.taken))
         if operator_name(binding.value) == _TRANSPOSE:
-            gains[regions[binding.var]] += _cost(
-                _long_axes(binding.var, len(plain)), _axes_of(binding.value), plain
-            )
+            gains[regions[binding.var]] += _transpose_cost(binding.value)
         for operand in filter(varying.__contains__, step.operands):
             have = steps[operand].order if _is_transposed(operand, steps) else plain
             gains[regions[binding.var]] -= _cost(

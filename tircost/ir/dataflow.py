@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import tvm
@@ -17,6 +18,17 @@ def shape_of(value: Any) -> list[Any] | None:
     if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
         return None
     return [constant_or(size, size) for size in kind.shape.values]
+
+
+def element_count(value: Any, first_axis: int = 0) -> int:
+    """A symbolic size counts as 1."""
+    return prod(size for size in (shape_of(value) or ())[first_axis:] if isinstance(size, int))
+
+
+def permutation_of(transpose: Any) -> list[int]:
+    """For each axis of a `permute_dims`'s result, that of its operand."""
+    rank, axes = transpose.ty.ndim, transpose.attrs.axes
+    return list(range(rank))[::-1] if axes is None else [int(each) % rank for each in axes]
 
 
 def static_shape(kind: Any) -> list[int] | None:
