@@ -1,7 +1,6 @@
 """Fills a bundle with candidates."""
 
 import os
-import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -19,11 +18,9 @@ from _tircost_base.progress import progress
 from _tircost_base.workers import Worker, WorkerLost, map_unordered, usable_cores
 from tircost import kernels, targets
 from tircost.bundle import devices, export_workers, folder, guided_search, reference
-from tircost.bundle.export_workers import ExportCandidate, ExportKernel
-from tircost.bundle.runner.inputs import make_inputs
+from tircost.bundle.export_workers import CALL_SECONDS, ExportCandidate, ExportKernel
 from tircost.bundle.runner.store import RESULTS, Bundle, read_results
 from tircost.ir.tir import program_key
-from tircost.measure.machine_faults import require_room
 from tircost.space.space import Space
 from tircost.text import cause_in
 from tircost.tuning.task import task_of
@@ -31,8 +28,6 @@ from tircost.tuning.task import task_of
 # Sources compress well together, and an export that is stopped loses one shard at most.
 _SHARD = 64
 _DRAWS_PER_CALL = 16
-# Workers end themselves when a candidate takes too long to build. This catches any other hang.
-_CALL_SECONDS = 900.0
 # Candidates that fail to build, with none that does, after which a kernel is given up.
 _HOPELESS = 32
 
@@ -40,7 +35,7 @@ _HOPELESS = 32
 def _entry(workload: Any, target: tvm.target.Target, bindings: Mapping[str, int] | None) -> ExportKernel:
     task = task_of(workload, target, bindings)
     kernels.input_plan(task.mod)  # It names any symbolic size that has no binding.
-    return ExportKernel(f"{program_key(task.mod) % 2**64:016x}", task.name, task.mod, target)
+    return ExportKernel.of(task.name, task.mod, target)
 
 
 class _Export:
@@ -61,7 +56,7 @@ class _Export:
             for start in range(0, count, _DRAWS_PER_CALL)
         ]
         found: dict[int, ExportCandidate] = {}
-        for _, outcome in sorted(map_unordered(self.workers, export_workers.draw, calls, _CALL_SECONDS)):
+        for _, outcome in sorted(map_unordered(self.workers, export_workers.draw, calls, CALL_SECONDS)):
             drawn, why = ([], f"sampling failed: {outcome}") if isinstance(outcome, WorkerLost) else outcome
             found = found | {each.key: each for each in drawn}
         return list(found.values()), why
@@ -74,35 +69,13 @@ class _Export:
             except Exception as error:
                 raise _NoReference(cause_in(error)) from None
             folder.add_workload(self.bundle, kernel.id, description)
-        plan = self.bundle.workload(kernel.id)["inputs"]
-        if all(entry["shape"] is not None for entry in plan):
-            return {}
-        return {at: value.item() for at, value in enumerate(make_inputs(plan)) if plan[at]["shape"] is None}
-
-    def _lowered(
-        self, kernel: ExportKernel, drawn: list[ExportCandidate], failures: Counter[str]
-    ) -> list[Any]:
-        scalars, lowered = self._scalars(kernel), []
-        calls = [(kernel, each, scalars, self.build_timeout) for each in drawn]
-        for _, outcome in sorted(
-            map_unordered(self.workers, export_workers.lower, calls, self.build_timeout + _CALL_SECONDS)
-        ):
-            if isinstance(outcome, WorkerLost):
-                late = outcome.ended_by is signal.SIGPROF
-                failures[f"building took more than {self.build_timeout:g} s" if late else str(outcome)] += 1
-            elif outcome[0] is None:
-                require_room(outcome[1])
-                failures[outcome[1]] += 1
-            else:
-                lowered.append(outcome)
-        return lowered
+        return reference.scalars(self.bundle.workload(kernel.id)["inputs"])
 
     def fill(
         self,
         kernel: ExportKernel,
         wanted: int,
         propose: Callable[[int], tuple[list[ExportCandidate], str]],
-        origin: str,
         advance: Callable[[int], None],
     ) -> dict[str, Any]:
         """Add candidates until `wanted` of them await a result."""
@@ -119,14 +92,14 @@ class _Export:
                 break
             self.seen[kernel.id].update(each.key for each in drawn)
             try:
-                lowered = self._lowered(kernel, drawn, failures)
+                scalars = self._scalars(kernel)
             except _NoReference as error:
                 note = f"its right output cannot be computed on the CPU: {error}"
                 break
+            lowered, failed = export_workers.lowered(self.workers, kernel, drawn, scalars, self.build_timeout)
+            failures += failed
             if lowered:
-                folder.add_shard(
-                    self.bundle, kernel.id, [(code, entry | {"origin": origin}) for code, entry in lowered]
-                )
+                folder.add_shard(self.bundle, kernel.id, lowered)
                 self.waiting[kernel.id] += len(lowered)
                 advance(len(lowered))
             elif failures.total() >= _HOPELESS * (1 + self.waiting[kernel.id] - before):
@@ -188,5 +161,5 @@ def export_bundle(
                 if best
                 else partial(export.random, kernel)
             )
-            rows.append(export.fill(kernel, candidates, propose, "model" if best else "random", advance))
+            rows.append(export.fill(kernel, candidates, propose, advance))
         return pd.DataFrame(rows)

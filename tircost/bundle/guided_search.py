@@ -51,6 +51,6 @@ class GuidedSearch:
         usual = Effort()
         self._search.effort = Effort(offspring=max(usual.offspring, count), pool=max(usual.pool, 3 * count))
         while batch := self._search.propose(count):
-            if new := [ExportCandidate.of(each) for each in batch if each.key not in self._seen]:
+            if new := [ExportCandidate.of(each, "model") for each in batch if each.key not in self._seen]:
                 return new, ""
         return [], self._search.space.why_empty()

@@ -29,23 +29,26 @@ def _outputs(
     return {at: arguments[at].numpy() for at, entry in enumerate(plan) if entry["written"]}
 
 
-def describe(name: str, mod: tvm.IRModule) -> dict[str, Any]:
-    """The contents of a bundle's file for this kernel. It runs the unscheduled kernel on the CPU."""
+def scalars(plan: list[dict[str, Any]]) -> dict[int, float]:
+    """The values of the scalar arguments, by position."""
+    if all(entry["shape"] is not None for entry in plan):
+        return {}
+    return {at: value.item() for at, value in enumerate(make_inputs(plan)) if plan[at]["shape"] is None}
+
+
+def describe(name: str, mod: tvm.IRModule, with_outputs: bool = True) -> dict[str, Any]:
+    """The contents of a bundle's file for this kernel. For its outputs, the unscheduled kernel runs on the CPU."""
     plan = widened(mod["main"], kernels.input_plan(mod))
     for entry in plan:
         if is_float(entry["dtype"]) and entry["dtype"] not in FLOAT_TYPES:
             raise ValueError(f"numpy cannot hold {entry['name']}, which is {entry['dtype']}")
+    described = {"name": name, "workload": ms.database.Workload(mod).as_json(), "inputs": plan}
+    if not with_outputs:
+        return described
     inputs = make_inputs(plan)
     has_floats = any(is_float(entry["dtype"]) for entry in plan)
     digests = {
         at: digest_of_output(output, plan[at]["dtype"], has_floats)
         for at, output in _outputs(mod, plan, inputs).items()
     }
-    return {
-        "name": name,
-        "workload": ms.database.Workload(mod).as_json(),
-        "inputs": plan,
-        "input_checksums": checksum(inputs),
-        "numpy": np.__version__,
-        "outputs": digests,
-    }
+    return described | {"input_checksums": checksum(inputs), "numpy": np.__version__, "outputs": digests}

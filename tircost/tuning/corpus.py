@@ -177,6 +177,15 @@ def without_drift(log: tuning_logs.Log) -> tuning_logs.Log:
     return steady
 
 
+def likeliest(space: Space, wanted: int) -> list[Candidate]:
+    """The rule's guesses that are among so many candidates of a kernel."""
+    return space.first(min(_GUESSES, max(wanted // 2, 1))) if space.is_guided else []
+
+
+def survives_thinning(candidate: Candidate, rng: Random) -> bool:
+    return rng.random() < (LARGE_CODE / code_size(candidate.mod)) ** 1.5
+
+
 @dataclass
 class _Collector:
     journal: Journal
@@ -243,7 +252,7 @@ class _Collector:
             return space.mutate(timed[int(rng.expovariate(0.6)) % len(timed)][1], rng)
 
         def kept(candidate: Candidate) -> bool:
-            return not self.thin or rng.random() < (LARGE_CODE / code_size(candidate.mod)) ** 1.5
+            return not self.thin or survives_thinning(candidate, rng)
 
         def favourites(guide: Ranker, count: int) -> Iterator[tuple[str, Candidate]]:
             drawn = list(islice(filter(kept, space.random(rng, set(seen), self.stop)), _SCREENED * count))
@@ -252,8 +261,7 @@ class _Collector:
                 seen.add(drawn[position].key)
                 yield "guided", drawn[position]
 
-        likeliest = space.first(min(_GUESSES, max(wanted // 2, 1))) if space.is_guided else []
-        guesses = [each for each in likeliest if each.key not in seen]
+        guesses = [each for each in likeliest(space, wanted) if each.key not in seen]
         seen.update(each.key for each in guesses)
         drawn = (("random", each) for each in space.random(rng, seen, self.stop) if kept(each))
         random = chain((("guess", each) for each in guesses), drawn)
