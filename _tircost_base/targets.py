@@ -102,9 +102,10 @@ def cuda_arch(device: Any) -> str:
 
 
 def _of_local_gpu(device: Any) -> dict[str, Any]:
-    """Its architecture, and its name if the table has it."""
+    """Its architecture, with `wgmma` on Hopper, and its name if the table has it."""
     arch, gpu = cuda_arch(device), gpus.named(str(device.device_name))
-    return {"arch": arch, "model": gpu.name} if gpu and gpu.arch == arch else {"arch": arch}
+    model = {"model": gpu.name} if gpu and gpu.arch == arch else {}
+    return {"arch": "sm_90a" if arch == "sm_90" else arch} | model
 
 
 def _require_architecture(triple: str) -> None:

@@ -88,13 +88,16 @@ def resolve(target: Any = "native", cores: int | None = None) -> Any:
 def same(first: Any, second: Any) -> bool:
     """Whether two targets, as Targets or as their JSON text, differ in nothing but their host and name.
 
-    Two that name different cards are not the same.
+    Two that name different cards are not the same. sm_90a is sm_90, since one card runs both.
     """
     from tvm.target import Target
 
     def essence(options: dict[str, Any]) -> dict[str, Any]:
         names = ("tag", "model") if gpus.card_name(options) else ("tag",)
-        return {name: value for name, value in options.items() if name not in (*names, "host")}
+        arch = (
+            {"arch": options["arch"].rstrip("af")} if options["kind"] == "cuda" and "arch" in options else {}
+        )
+        return {name: value for name, value in options.items() if name not in (*names, "host")} | arch
 
     ours, theirs = (json.loads(str(Target(each))) for each in (first, second))
     return essence(ours) == essence(theirs) and not gpus.name_different_cards(ours, theirs)

@@ -5,6 +5,7 @@ and every builder does. That takes half a minute, most of it in `inspect.stack()
 intrinsics from the user's cache, and stands in for the package so that TVM finds it imported already.
 
 TVM has no intrinsics for bfloat16 on tensor cores, so `load` adds those, made by TVM's own generators.
+It also adds those of `wgmma.py`.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ import orjson
 from _tircost_base import cache_folder
 from _tircost_base.files import cache_dir, replacing
 from _tircost_base.install import require_tvm, tvm_build
-from tuning_logs import targets
+from tuning_logs import targets, wgmma
 
 __all__ = ["load"]
 
@@ -66,6 +67,7 @@ def load(target: Any = None) -> None:
     require_tvm()
     _load_package()
     _load_bfloat16()
+    _load_wgmma()
     _mend_vnni()
     if "riscv" in str(target):
         _load_riscv(targets.text(targets.export(target)))
@@ -91,6 +93,14 @@ def _load_bfloat16() -> None:
                 TensorIntrin.register(
                     names.product, *cuda.get_wmma_sync_intrin(*fragment, "float32", is_transposed)
                 )
+
+
+@cache
+def _load_wgmma() -> None:
+    from tvm.s_tir import TensorIntrin
+
+    for name, description, implementation in wgmma.intrinsics():
+        TensorIntrin.register(name, description, implementation, True)
 
 
 def _mend_vnni() -> None:

@@ -13,9 +13,9 @@ class CudaBackend(GpuBackend):
 
     def rules(self) -> Sequence[Any]:
         from tircost.space.rules.gpu.compound import Compound
-        from tircost.space.rules.gpu.launches import Reductions, TensorCores
+        from tircost.space.rules.gpu.launches import MultiplyAdds, Reductions, TensorCores
 
-        return [Compound(), TensorCores(), Reductions(), *super().rules()]
+        return [Compound(), TensorCores(), MultiplyAdds(), Reductions(), *super().rules()]
 
     def variants(self) -> Sequence[Any]:
         from tircost.space.variants import fused_attention, separate_sums, tensor_core_operands

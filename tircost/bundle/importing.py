@@ -71,12 +71,13 @@ def import_bundle(
             mod = ms.database.Workload.from_json(workload["workload"]).mod
             tried = [(entry, outcomes[entry["id"]]) for entry in candidates if entry["id"] in outcomes]
             new = [(entry, result) for entry, result in tried if (entry["id"], result["device"]) not in known]
+            of_kernel = {"kernel": workload["name"]}
+            if new and "variant" in workload:
+                original = writer.add_workload(ms.database.Workload.from_json(workload["original"]).mod)
+                of_kernel |= {"variant": workload["variant"], "original": original}
             for entry, result in new:
-                notes = {
-                    "kernel": workload["name"],
-                    "candidate": entry["id"],
-                    "origin": entry["origin"],
-                }
+                notes = of_kernel | {"candidate": entry["id"], "origin": entry["origin"]}
+                notes |= {"rule": entry["rule"]} if entry["rule"] else {}
                 notes |= {"launches": result["kernels"]} if "kernels" in result else {}
                 notes |= {"device": result["device"]} | log_fields(_failure(result))
                 writer.add(mod, entry["trace"], target, result.get("seconds"), **notes)

@@ -8,6 +8,7 @@ import platform
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,10 @@ import numpy as np
 from .ffi import DTYPE_CODES, FLOAT, INT, TENSOR, Runtime, Tensor, Value, held_bytes, text
 from .store import Bundle, BundleError
 
-_REPEATS = 3
-_REPEAT_SECONDS = 0.01
-_SLOW_SECONDS = 0.1
+_ALONE_SECONDS = 0.005
+_WINDOW_SECONDS, _TURNS_SECONDS = 0.0006, 0.06  # Of one turn, and of all of a candidate's.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15  # In each half.
+_QUIET_SHARE = 0.2  # Of the rounds. Another tenant slows some programs more than others.
 _ALIGNMENT = 64
 
 
@@ -69,10 +71,10 @@ class Cpu:
         """Get ready to run the candidate on copies of `originals`, and return those copies."""
         self._library, self._candidate = self._module(code), candidate
         self._arrays = [_aligned_copy(array) for array in originals]
+        self._alive: list[Any] = []
         return self._arrays
 
     def _arguments(self, function: dict[str, Any]) -> list[Value]:
-        self._alive: list[Any] = []
         arguments = []
         signature = function["signature"]
         for at, (dtype, shape) in zip(function.get("sources", range(len(signature))), signature):  # noqa: B905
@@ -98,17 +100,14 @@ class Cpu:
         checked = self._candidate["checked"]
         name = checked["symbol"].encode()
         function = self._runtime.function_of(self._library, name)
-        start = time.perf_counter()
         self._runtime.call(function, *self._arguments(checked))
-        self._once = time.perf_counter() - start
 
-    def time(self) -> list[float]:
-        """TVM's own timer makes a call to warm up, and then loops in C++."""
-        timed = self._candidate["timed"]
+    def _timer(self, candidate: dict[str, Any], calls: int, least_seconds: float = 0) -> Callable[[], float]:
+        """TVM's own, which makes a call to warm up, and then loops in C++."""
+        timed = candidate["timed"]
         name = timed["symbol"].encode()
-        repeats = 1 if self._once > _SLOW_SECONDS else _REPEATS
         # The CPU, its number, calls, repeats, least milliseconds, and no cooling down or cache flush.
-        settings = (1, 0, 1, repeats, int(_REPEAT_SECONDS * 1e3), 100, 0, 1, 0)
+        settings = (1, 0, calls, 1, int(least_seconds * 1e3), 100, 0, 1, 0)
         timer = self._runtime.call_global(
             b"runtime.RPCTimeEvaluator",
             self._library,
@@ -117,11 +116,27 @@ class Cpu:
             text(b""),
         )
         arguments = self._arguments(timed)
+        return lambda: float(np.frombuffer(held_bytes(self._runtime.call(timer, *arguments).value))[0])
+
+    def time(self) -> list[float]:
+        timer = self._timer(self._candidate, 1, _ALONE_SECONDS)
         wall, used = time.perf_counter(), time.thread_time()
-        seconds = np.frombuffer(held_bytes(self._runtime.call(timer, *arguments).value))
+        seconds = timer()
         # As in `tircost tune`, one thread is not charged for the time in which others had its core.
         share = (time.thread_time() - used) / (time.perf_counter() - wall)
-        return (seconds * min(share, 1) if self._one_thread else seconds).tolist()
+        return [seconds * min(share, 1) if self._one_thread else seconds]
+
+    def time_in_turns(self, candidates: list[dict[str, Any]], seconds: list[float]) -> list[list[float]]:
+        """Two times for each candidate of the loaded shard, whose `seconds` are known roughly.
+
+        The machine's drift falls on all alike.
+        """
+        calls = [max(int(_WINDOW_SECONDS / max(each, 1e-8)), 1) for each in seconds]
+        timers = list(map(self._timer, candidates, calls))
+        rounds = _TURNS_SECONDS / 2 * len(timers) / max(np.dot(seconds, np.add(calls, 1)), _WINDOW_SECONDS)
+        rounds = int(np.clip(rounds, _FEWEST_ROUNDS, _MOST_ROUNDS))
+        halves = [[[timer() for timer in timers] for _ in range(rounds)] for _ in range(2)]
+        return np.quantile(halves, _QUIET_SHARE, axis=1).T.tolist()
 
 
 def usable_cores() -> int:

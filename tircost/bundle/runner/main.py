@@ -23,6 +23,7 @@ from .store import RESULTS, Bundle, BundleError, Shard, append_result, read_resu
 from .worker import Worker
 
 _SECONDS_BETWEEN_LINES = 10
+_SLOW_SECONDS = 0.02  # A CPU candidate that takes longer is timed once, and not in turns with the others.
 
 
 def _positive(text: str) -> float:
@@ -54,6 +55,7 @@ class _Run:
         self.deadline = time.monotonic() + (options.time_limit or math.inf)
         self.results = {} if options.compile_only else read_results(options.results)
         self.chosen: list[str] = []
+        self.unrecorded: list[tuple[dict[str, Any], dict[str, Any]]] = []  # Candidates with their results.
         self.waiting: list[tuple[Shard, list[int]]] = []
         taken: Counter[str] = Counter()
         for shard in bundle.shards():
@@ -101,11 +103,15 @@ class _Run:
                 stack.callback(worker.close)
             compiled = self._compiled(worker.facts.get("arch") if worker else None)
             stack.callback(compiled.close)
-            printed = time.monotonic()
+            stack.callback(self._record)
+            printed, last = time.monotonic(), {shard.name: ats[-1] for shard, ats in self.waiting}
             for shard, at, built in compiled:
                 if time.monotonic() > self.deadline:
                     break
                 self._finish(shard, shard.candidates[at], built, worker)
+                if self.bundle.is_cuda or at == last[shard.name]:
+                    self._time_in_turns(shard, worker)
+                    self._record()
                 if time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
                     printed = time.monotonic()
                     print(_in_words(self.summary()), file=sys.stderr, flush=True)
@@ -114,12 +120,24 @@ class _Run:
         result = {"id": candidate["id"], **built}
         code = result.pop("code", None)
         if worker is not None:
+            launchable = {key: value for key, value in candidate.items() if key != "trace"}
             if code is not None:
-                launchable = {key: value for key, value in candidate.items() if key != "trace"}
                 result.update(worker.measure(shard.workload, code, launchable, self.options.timeout))
             result.update(worker.facts, device=self.options.device_name or worker.facts["device"])
-            append_result(self.options.results, result)
+            self.unrecorded.append((launchable, result))
         self.results[candidate["id"]] = result
+
+    def _time_in_turns(self, shard: Shard, worker: Any) -> None:
+        quick = [each for each in self.unrecorded if each[1].get("seconds", [math.inf])[0] < _SLOW_SECONDS]
+        if quick and not self.bundle.is_cuda:
+            candidates, seconds = [each for each, _ in quick], [each["seconds"][0] for _, each in quick]
+            times = worker.in_turns(shard.workload, shard.name, candidates, seconds, self.options.timeout)
+            for (_, result), own in zip(quick, times):  # noqa: B905
+                result["seconds"] = own
+
+    def _record(self) -> None:
+        while self.unrecorded:
+            append_result(self.options.results, self.unrecorded.pop(0)[1])
 
     def summary(self) -> dict[str, Any]:
         results = [self.results[name] for name in self.chosen if name in self.results]

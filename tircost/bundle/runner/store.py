@@ -33,7 +33,7 @@ def unpack(path: Path) -> bytes:
 
 def _migrated(entry: dict[str, Any]) -> dict[str, Any]:
     """A candidate's entry, with what earlier releases did not write."""
-    return {"origin": "random", **entry}
+    return {"origin": "random", "rule": None, **entry}
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 from .cpu import Cpu
 from .cuda import Gpu
-from .digest import mismatch
+from .digest import digest_of_output, mismatch
 from .inputs import checksum, make_inputs
 from .store import Bundle, BundleError
 
@@ -26,20 +26,38 @@ class _KernelRunner:
     def _inputs_and_digests(self, name: str) -> tuple[list[Any], dict[str, Any]]:
         workload = self._bundle.workload(name)
         arrays = make_inputs(workload["inputs"])
-        if checksum(arrays) != workload["input_checksums"]:
+        if "outputs" in workload and checksum(arrays) != workload["input_checksums"]:
             raise BundleError(
                 f"This numpy makes other random inputs than the bundle's did. Use numpy {workload['numpy']}."
             )
-        return self.device.upload(arrays), workload["outputs"]
+        return self.device.upload(arrays), workload.get("outputs", {})
+
+    def _digests(self, name: str, arguments: list[Any]) -> dict[str, Any]:
+        plan = self._bundle.workload(name)["inputs"]
+        return {
+            str(at): digest_of_output(self.device.download(arguments[at]), entry["dtype"], True)
+            for at, entry in enumerate(plan)
+            if entry["written"]
+        }
 
     def measure(self, workload: str, code: str, candidate: dict[str, Any]) -> dict[str, Any]:
+        """Where the bundle has no right outputs, all candidates must agree with the first."""
         originals, outputs = self.inputs_and_digests(workload)
         arguments = self.device.load(code, candidate, originals)
         self.device.run()
+        if not outputs:
+            outputs.update(self._digests(workload, arguments))
         for position, expected in outputs.items():
             if wrong := mismatch(self.device.download(arguments[int(position)]), expected):
                 return {"cause": "wrong_output", "detail": f"in argument {position}, {wrong}"}
         return {"seconds": self.device.time()}
+
+    def in_turns(
+        self, workload: str, code: str, candidates: list[dict[str, Any]], seconds: list[float]
+    ) -> dict[str, Any]:
+        assert isinstance(self.device, Cpu)
+        self.device.load(code, candidates[0], self.inputs_and_digests(workload)[0])
+        return {"times": self.device.time_in_turns(candidates, seconds)}
 
 
 def _serve(folder: Path, calls: Connection) -> None:
@@ -48,12 +66,12 @@ def _serve(folder: Path, calls: Connection) -> None:
         runner = _KernelRunner(Bundle(folder))
         calls.send(runner.device.facts)
         while True:
-            workload, code, candidate, timeout = calls.recv()
+            timeout, method, workload, *arguments = calls.recv()
             runner.inputs_and_digests(workload)
             # The alarm ends this process even inside a kernel, and even if the parent is gone.
             signal.setitimer(signal.ITIMER_REAL, timeout)
             try:
-                result = runner.measure(workload, code, candidate)
+                result = getattr(runner, method)(workload, *arguments)
             except BundleError:
                 raise
             except Exception as error:
@@ -94,14 +112,24 @@ class Worker:
 
     def measure(self, workload: str, code: str, candidate: dict[str, Any], timeout: float) -> dict[str, Any]:
         """The candidate's `seconds`, or the `cause` of its failure and the `detail`."""
-        result = self._attempt(workload, code, candidate, timeout)
+        return self._call(timeout, "measure", workload, code, candidate)
+
+    def in_turns(
+        self, workload: str, code: str, candidates: list[dict[str, Any]], seconds: list[float], timeout: float
+    ) -> list[list[float]]:
+        """Better times for CPU candidates of one shard that have run, or their `seconds` if that fails."""
+        result = self._call(timeout * len(candidates), "in_turns", workload, code, candidates, seconds)
+        return result.get("times", [[each] for each in seconds])
+
+    def _call(self, timeout: float, *request: Any) -> dict[str, Any]:
+        result = self._attempt(timeout, request)
         if self._process is None:
             self._start()  # If the device is lost, this ends the run before the candidate is blamed.
         return result
 
-    def _attempt(self, workload: str, code: str, candidate: dict[str, Any], timeout: float) -> dict[str, Any]:
+    def _attempt(self, timeout: float, request: tuple[Any, ...]) -> dict[str, Any]:
         try:
-            self._calls.send((workload, code, candidate, timeout))
+            self._calls.send((timeout, *request))
             result = self._receive()
         except (EOFError, ConnectionError):
             self._process.join()

@@ -61,6 +61,25 @@ def _product(of: _Instruction) -> str:
     return f"simt::mma({depth}, {types}, {_addresses([each for group in of.operands for each in group])});"
 
 
+def _warpgroup_product(of: _Instruction) -> str:
+    match of.words[1:]:
+        case ["fence", *_]:
+            return ";"
+        case ["commit_group", *_]:
+            return "simt::commit_products();"
+        case ["wait_group", *_]:
+            return f"simt::wait_for_products({of.operands[0][0]});"
+        case ["mma_async", "sync", "aligned", _, "f32", "f16" | "bf16" as kind, _]:
+            sums, left, (right,), *flags, (is_depth_first,) = of.operands
+            is_held = len(left) > 1
+            # It adds to the sums, negates neither operand, and does not transpose the left one.
+            if flags == [["1"]] * 3 + [["0"]] * (not is_held):
+                shape = f"{2 * len(sums)}, simt::{kind.upper()}, {int(is_held)}, {is_depth_first}"
+                given = f"{shape}, {0 if is_held else left[0]}, {right}"
+                return f"simt::start_product({{{given}}}, {_addresses(sums + left * is_held)});"
+    raise ValueError
+
+
 def _matrix_load(of: _Instruction) -> str:
     if "m8n8" not in of.words:
         raise ValueError
@@ -137,6 +156,8 @@ def _barrier(of: _Instruction) -> str:
 # Each raises a ValueError or a LookupError for a form that it does not know.
 _INSTRUCTIONS: dict[str, Callable[[_Instruction], str]] = {
     "mma": _product,
+    "wgmma": _warpgroup_product,
+    "fence": lambda of: ";" if of.words[1:3] == ["proxy", "async"] else _refuse(),
     "ldmatrix": _matrix_load,
     "cp": _async_copy,
     "ld": _load,

@@ -1,4 +1,4 @@
-"""A contraction of 16-bit floats, as a batch of matrix products. A convolution so becomes an implicit GEMM."""
+"""A contraction of floats, as a batch of matrix products. A convolution so becomes an implicit GEMM."""
 
 import contextlib
 from collections.abc import Callable
@@ -16,10 +16,9 @@ from tircost.ir.blocks import read_index
 from tircost.ir.expressions import dtype_of
 from tircost.ir.walk import positions_used
 from tircost.space.rules.analysis.stages import Axis, Part, Stage, addresses, factors, is_argument
-from tircost.space.rules.gpu.vectors import block_width, guarded_value
+from tircost.space.rules.gpu.vectors import VECTOR_BYTES, block_width, element_bytes, guarded_value
 
 HALVES = ("float16", "bfloat16")
-WIDEST = 8  # Elements in one load of 16 bytes.
 _LEAST_DEPTH = 8
 
 
@@ -38,6 +37,16 @@ class Groups(NamedTuple):
     rows: list[int]
     columns: list[int]
     depth: list[int]
+    left: int  # Which of the block's two reads is A.
+
+    @property
+    def axes(self) -> list[list[int]]:
+        return [self.batch, self.rows, self.columns, self.depth]
+
+
+def _widest(stage: Stage) -> int:
+    """The elements of an operand in one load."""
+    return VECTOR_BYTES // element_bytes(stage.reads[0].buffer)
 
 
 def by_groups(schedule: Any, stage: Stage) -> Stage:
@@ -64,11 +73,17 @@ def groups_of(stage: Stage) -> Groups | None:
     if any(None in read.strides for read in stage.reads):
         return None
     spatial = sorted(stage.spatial, key=lambda at: -(stage.write.strides[at] or 0))
+    # Lanes go along the columns, so an output of float32 is to lie along those. wmma's operands cannot change sides.
+    is_turned = bool(operand_dtype(stage) == "float32" and spatial and not right.strides[spatial[-1]])
+    if is_turned:
+        left, right = right, left
+    depth = sorted(stage.summed, key=lambda at: -abs(left.strides[at] or 0))
     groups = Groups(
         [at for at in spatial if left.strides[at] and right.strides[at]],
         [at for at in spatial if not right.strides[at]],
         [at for at in spatial if not left.strides[at]],
-        _depth_order(stage),
+        depth if is_turned else _whole_vectors_last(stage, depth),
+        int(is_turned),
     )
     moves_both = all(read.strides[at] for read in stage.reads for at in stage.summed)
     is_deep = prod(stage.extents[at] for at in stage.summed) >= _LEAST_DEPTH
@@ -76,17 +91,19 @@ def groups_of(stage: Stage) -> Groups | None:
     return groups if moves_both and is_deep and is_product else None
 
 
-def _depth_order(stage: Stage) -> list[int]:
-    """The summed axes as the left operand stores them, but with one last that whole vectors divide."""
-    left = stage.reads[0]
-    order = sorted(stage.summed, key=lambda at: -abs(left.strides[at] or 0))
-    whole = [at for at in order if stage.extents[at] % WIDEST == 0]
+def _whole_vectors_last(stage: Stage, order: list[int]) -> list[int]:
+    whole = [at for at in order if stage.extents[at] % _widest(stage) == 0]
     return [at for at in order if at not in whole[-1:]] + whole[-1:]
 
 
+def _operand_load(factor: Any) -> Any:
+    is_single = isinstance(factor, tvm.ir.TensorLoad) and dtype_of(factor) == "float32"
+    return factor if is_single else widened_load(factor)
+
+
 def operand_dtype(stage: Stage) -> str | None:
-    """The type of both operands, if they are two buffers of 16-bit floats whose products it sums in float32."""
-    loads = [widened_load(each) for each in factors(stage) or ()]
+    """The type of both operands, if they are two buffers of floats whose products it sums in float32."""
+    loads = [_operand_load(each) for each in factors(stage) or ()]
     if not loads or any(each is None for each in loads) or loads[0].source.same_as(loads[1].source):
         return None
     return dtype_of(loads[0]) if dtype_of(loads[0]) == dtype_of(loads[1]) else None
@@ -119,6 +136,11 @@ class Contraction:
     has_epilogue: bool
     writes_rows: bool  # Whether the output lies in memory along a row of sums, and not along a column.
     write_width: int
+    widest: int  # The elements of an operand in 16 bytes.
+
+    @property
+    def element_bytes(self) -> int:
+        return VECTOR_BYTES // self.widest
 
 
 def _joined(variables: list[Any], extents: list[int]) -> Any:
@@ -139,7 +161,7 @@ class _Normalizer:
 
     def __init__(self, schedule: Any, stage: Stage, groups: Groups) -> None:
         self._schedule, self._stage, self._groups = schedule, stage, groups
-        self._order = [at for group in groups for at in group]
+        self._order = [at for group in groups.axes for at in group]
 
         def digits(*variables: Any) -> list[Any]:
             found = []
@@ -179,7 +201,7 @@ class _Normalizer:
         return copy
 
     def join_axes(self) -> None:
-        joined = self._joining(self._order, list(self._groups))
+        joined = self._joining(self._order, self._groups.axes)
         if joined is not None:
             _map_axes(self._schedule, self._stage.block, joined)
 
@@ -212,10 +234,10 @@ def _operand(
     last = (groups.depth if is_depth_last else groups.columns)[-1]
     is_windowed = prod(map(int, node.body.buffer.shape)) > 2 * read.size
     channels = None
-    if is_windowed and stage.extents[last] % WIDEST == 0:
+    if is_windowed and is_depth_last and stage.extents[last] % _widest(stage) == 0:
         variable = stage.variables[stage.axes[last].parts[0].variable]
         dimensions = [at for at, index in enumerate(read.node.indices) if positions_used(index, [variable])]
-        if len(dimensions) == 1 and int(read.buffer.shape[dimensions[0]]) % WIDEST == 0:
+        if len(dimensions) == 1 and int(read.buffer.shape[dimensions[0]]) % _widest(stage) == 0:
             channels = dimensions[0]
     width = block_width(node, len(node.iter_vars) - 1)
     return Operand(copy, producer, is_depth_last, width, read.strides[last] == 1, is_windowed, channels)
@@ -223,10 +245,12 @@ def _operand(
 
 def normalize(schedule: Any, stage: Stage, groups: Groups, epilogue: Stage | None) -> Contraction:
     """`epilogue` is the one map that reads the sums, if there is one. It is merged where TVM allows that."""
-    batch, rows, columns, depth = groups
+    batch, rows, columns, depth = groups.axes
+    sides = groups.left, 1 - groups.left
     dtype, normalizer = dtype_of(stage.reads[0].node), _Normalizer(schedule, stage, groups)
-    is_transposed = stage.reads[1].strides[columns[-1]] != 1
-    places = [read_index(schedule, stage.block, read.buffer) for read in stage.reads]
+    step = stage.reads[sides[1]].strides[columns[-1]] or 0
+    is_transposed = step != 1 if dtype in HALVES else abs(step) >= _LEAST_DEPTH
+    places = [read_index(schedule, stage.block, stage.reads[side].buffer) for side in sides]
     # TVM's intrinsics take the right operand either way round, and the left one only with its depth last.
     left = normalizer.matrix(("read", places[0]), [batch, rows, depth])
     right = normalizer.matrix(
@@ -241,7 +265,7 @@ def normalize(schedule: Any, stage: Stage, groups: Groups, epilogue: Stage | Non
             has_epilogue = True
     written = Stage(schedule, write_back)
     writes_rows = not _moves_by_one(written, len(written.axes) - 2)
-    batches, height, width, length = (prod(stage.extents[at] for at in group) for group in groups)
+    batches, height, width, length = (prod(stage.extents[at] for at in group) for group in groups.axes)
     return Contraction(
         stage.block,
         dtype,
@@ -249,12 +273,13 @@ def normalize(schedule: Any, stage: Stage, groups: Groups, epilogue: Stage | Non
         height,
         width,
         length,
-        _operand(schedule, stage, groups, 0, left, True),
-        _operand(schedule, stage, groups, 1, right, is_transposed),
+        _operand(schedule, stage, groups, sides[0], left, True),
+        _operand(schedule, stage, groups, sides[1], right, is_transposed),
         write_back,
         has_epilogue,
         writes_rows,
         block_width(written.node, len(written.variables) - 1) if writes_rows else 1,
+        _widest(stage),
     )
 
 

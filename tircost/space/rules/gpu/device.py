@@ -17,6 +17,7 @@ class Device(NamedTuple):
     card: Gpu
     shared_bytes: int  # The most that one block may have.
     most_threads: int
+    has_warpgroups: bool  # `wgmma` needs sm_90a, whose code runs on Hopper alone.
 
 
 def device_of(target: tvm.target.Target) -> Device:
@@ -25,4 +26,5 @@ def device_of(target: tvm.target.Target) -> Device:
     stated = int(target.attrs.get("max_shared_memory_per_block", _STATIC_SHARED_BYTES))
     most = card.shared_kib_per_block * _KIB
     shared_bytes = most if stated == _STATIC_SHARED_BYTES else min(stated, most)
-    return Device(card, shared_bytes, int(target.attrs.get("max_threads_per_block", 1024)))
+    most_threads = int(target.attrs.get("max_threads_per_block", 1024))
+    return Device(card, shared_bytes, most_threads, target.attrs.get("arch") == "sm_90a")

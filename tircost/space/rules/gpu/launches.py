@@ -1,6 +1,6 @@
 """Our rules for CUDA. They cut a chain of blocks into launches, and give each the schedule for its kind.
 
-- `contraction`, `tiles` and `wmma`: a product of matrices of 16-bit floats, on tensor cores.
+- `contraction`, `tiles` and `tiling`: a product of matrices, by the instructions of `fma`, `wmma` or `wgmma`.
 - `rows` and `columns`: reductions that read each element once.
 - `maps`: whatever is left between those.
 """
@@ -19,11 +19,15 @@ from tvm.s_tir.schedule import ScheduleError
 from tircost.space.plan import Choose, Menu, Plan
 from tircost.space.rules.analysis.inlining import require_plain, stays_small
 from tircost.space.rules.analysis.stages import Stage, UnsupportedKernel, is_argument, readers, stages_of
-from tircost.space.rules.gpu import contraction, wmma
+from tircost.space.rules.gpu import contraction, tiling
 from tircost.space.rules.gpu.columns import Columns, reduces_columns
 from tircost.space.rules.gpu.device import Device, device_of
+from tircost.space.rules.gpu.fma import ThreadScheduler
 from tircost.space.rules.gpu.maps import schedule_map
 from tircost.space.rules.gpu.rows import Rows, reduces_rows, row_axes
+from tircost.space.rules.gpu.tiles import LANE_COLUMNS, LANE_ROWS
+from tircost.space.rules.gpu.wgmma import WarpgroupScheduler
+from tircost.space.rules.gpu.wmma import WarpScheduler
 from tircost.space.sketch import Decisions, Rule
 from tuning_logs import intrinsics
 
@@ -32,6 +36,11 @@ _LEAST_THREADS, _LEAST_SHARED_BYTES = 256, 18 * 1024  # Of a block. Some launche
 _SMALL = 2**22  # Terms. Beside a contraction, a reduction of no more may run with a thread for each result.
 # Of a choice that the model may make with no trial. A tile's count of cycles is then within 6% of the least.
 _LEAST_ODDS = 0.8
+_SCHEDULERS: dict[str, type[tiling.TileScheduler]] = {
+    "fma": ThreadScheduler,
+    "wmma": WarpScheduler,
+    "wgmma": WarpgroupScheduler,
+}
 
 
 class _Launch(NamedTuple):
@@ -41,6 +50,14 @@ class _Launch(NamedTuple):
 
 def _choice(choose: Choose, launch: int, name: str) -> Any:
     return choose(f"{name} {launch}")
+
+
+def _schedule_contraction(
+    normal: contraction.Contraction, schedule: Any, choose: Choose
+) -> Callable[[], None]:
+    tile = choose("tile")
+    scheduler = _SCHEDULERS[tile.instruction](schedule, normal, tile)
+    return scheduler.run(choose("pack left"), choose("pack right"))
 
 
 class _CautiousPlan(Plan):
@@ -92,13 +109,25 @@ class _Chain:
         self.reductions = [each for each in self._stages if each.reduces]
         if len(self.reductions) > _MOST_REDUCTIONS or any(each.is_compound for each in self._stages):
             raise UnsupportedKernel("it has too many reductions, or a block with loops of its own")
-        self.contractions = [each for each in self.reductions if self._suits_tensor_cores(each)]
+        self.contractions = [each for each in self.reductions if self._is_tiled(each)]
 
-    def _suits_tensor_cores(self, stage: Stage) -> bool:
+    def _is_tiled(self, stage: Stage) -> bool:
         dtype = contraction.operand_dtype(stage)
-        if dtype is None or not self._device.card.has_tensor_cores(dtype):
+        if dtype is None or not (dtype == "float32" or self._device.card.has_tensor_cores(dtype)):
             return False
-        return contraction.groups_of(contraction.by_groups(self.start, stage)) is not None
+        grouped = contraction.by_groups(self.start, stage)
+        groups = contraction.groups_of(grouped)
+        if groups is None or dtype != "float32":
+            return groups is not None
+        rows, columns = (
+            math.prod(grouped.extents[at] for at in each) for each in (groups.rows, groups.columns)
+        )
+        return rows >= LANE_ROWS and columns >= LANE_COLUMNS
+
+    @property
+    def rule(self) -> type[Rule]:
+        dtypes = set(map(contraction.operand_dtype, self.contractions))
+        return TensorCores if dtypes - {"float32"} else MultiplyAdds if dtypes else Reductions
 
     def _private_readers(self, stage: Stage) -> list[Stage]:
         """Those that read it, or none if the caller does too."""
@@ -135,7 +164,7 @@ class _Chain:
         merged += [
             each for each in self._left if each not in merged and self.start.get_sref(each.block) in producers
         ]
-        launch = _Launch(wmma.menus(normal, self._device), partial(wmma.schedule_contraction, normal))
+        launch = _Launch(tiling.menus(normal, self._device), partial(_schedule_contraction, normal))
         self._add(launch, stage, *merged)
 
     def _add_columns(self, stage: Stage) -> None:
@@ -188,37 +217,36 @@ def _streams(stage: Stage) -> bool:
     return reduces_rows(stage) or reduces_columns(stage)
 
 
-def _plans(kernel: tvm.IRModule, target: tvm.target.Target, on_tensor_cores: bool) -> Iterator[Plan]:
-    """Another kind of reduction would get no good schedule here, so its kernel is left to the other rules."""
-    device = device_of(target)
-    if device.most_threads < _LEAST_THREADS or device.shared_bytes < _LEAST_SHARED_BYTES:
-        return
-    try:
-        chain = _Chain(kernel, device)
-        others = [each for each in chain.reductions if each not in chain.contractions]
-        if not chain.reductions or bool(chain.contractions) != on_tensor_cores:
+class _ChainRule(Rule):
+    def sketches(self, kernel: tvm.IRModule, target: tvm.target.Target) -> Iterator[Plan]:
+        """Another kind of reduction would get no good schedule here, so its kernel is left to the other rules."""
+        device = device_of(target)
+        if device.most_threads < _LEAST_THREADS or device.shared_bytes < _LEAST_SHARED_BYTES:
             return
-        if not all(_streams(each) or (on_tensor_cores and each.points <= _SMALL) for each in others):
+        try:
+            chain = _Chain(kernel, device)
+            others = [each for each in chain.reductions if each not in chain.contractions]
+            if not chain.reductions or not isinstance(self, chain.rule):
+                return
+            if not all(_streams(each) or (chain.contractions and each.points <= _SMALL) for each in others):
+                return
+            if isinstance(self, TensorCores):
+                intrinsics.load()
+            plan = chain.plan()
+        except (UnsupportedKernel, ScheduleError, InternalError):
             return
-        if on_tensor_cores:
-            intrinsics.load()
-        plan = chain.plan()
-    except (UnsupportedKernel, ScheduleError, InternalError):
-        return
-    if plan is not None and plan.is_sound(kernel):
-        plan.enough = True
-        yield plan
+        if plan is not None and plan.is_sound(kernel):
+            plan.enough = True
+            yield plan
 
 
-class TensorCores(Rule):
+class TensorCores(_ChainRule):
     """Kernels with a contraction of 16-bit floats."""
 
-    def sketches(self, kernel: tvm.IRModule, target: tvm.target.Target) -> Iterator[Plan]:
-        return _plans(kernel, target, on_tensor_cores=True)
+
+class MultiplyAdds(_ChainRule):
+    """Kernels whose contractions are of float32."""
 
 
-class Reductions(Rule):
+class Reductions(_ChainRule):
     """Kernels whose reductions each go once through their largest operand."""
-
-    def sketches(self, kernel: tvm.IRModule, target: tvm.target.Target) -> Iterator[Plan]:
-        return _plans(kernel, target, on_tensor_cores=False)

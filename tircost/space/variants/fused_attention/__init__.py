@@ -12,7 +12,8 @@ from tircost.ir.blocks import reduction_blocks, root_with
 from tircost.ir.tir import with_main_body
 from tircost.space.rules.gpu.device import device_of
 from tircost.space.variants.fused_attention.matching import Attention, attention_of
-from tircost.space.variants.fused_attention.writer import fused_nest, suits
+from tircost.space.variants.fused_attention.warpgroups import warpgroup_writer
+from tircost.space.variants.fused_attention.writer import suits, warp_writer
 from tircost.space.variants.int32_indices import Int32Indices
 from tircost.space.variants.variant import Variant
 
@@ -39,5 +40,6 @@ class FusedAttention(Variant):
         found = fusable(kernel, target)
         if found is not None:
             kernel, attention = found
-            nest = fused_nest(attention, device_of(target).card)
+            device = device_of(target)
+            nest = (warpgroup_writer(attention, device) or warp_writer(attention, device.card)).nest()
             yield self.name, with_main_body(kernel, root_with(kernel["main"], [nest], []))

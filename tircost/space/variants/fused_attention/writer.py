@@ -20,7 +20,6 @@ from tircost.ir.loops import statement
 from tircost.ir.nests import compound_nest
 from tircost.ir.walk import substituted
 from tircost.space.knobs import ceil_div
-from tircost.space.rules.gpu.contraction import WIDEST
 from tircost.space.rules.gpu.device import WARP, Device
 from tircost.space.rules.gpu.tiles import FRAGMENT, ROW_GAP
 from tircost.space.rules.gpu.vectors import load_width
@@ -32,12 +31,13 @@ _SHALLOW = 64  # Up to this, they leave room for a second fragment of queries, w
 _MOST_SHARED_BYTES = 2 * 2 * _KEYS * (_DEEPEST + ROW_GAP)
 _FEWEST_QUERIES = 8
 _SHORT = 1024  # Keys. With more, a few blocks that each go through all of them should lose to three launches.
+VECTOR = 8  # The elements in 16 bytes.
 _HELD = 8  # The elements of a 16x16 fragment that each lane has.
 _ALL_LANES = 0xFFFFFFFF
 _PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
-def _extent(axis: tirx.IterVar) -> int:
+def extent(axis: tirx.IterVar) -> int:
     return int(axis.dom.extent)
 
 
@@ -46,30 +46,27 @@ def suits(attention: Attention, device: Device) -> bool:
     a = attention
     axes = [*a.batch, a.query, a.key, a.depth, a.width]
     widths = load_width(axes, -2, a.keys), load_width(axes, -1, a.values)
-    blocks = math.prod(map(_extent, a.batch)) * ceil_div(_extent(a.query), FRAGMENT * _WARPS)
-    if _extent(a.key) > _SHORT and 4 * blocks < device.card.multiprocessors:
+    blocks = math.prod(map(extent, a.batch)) * ceil_div(extent(a.query), FRAGMENT * _WARPS)
+    if extent(a.key) > _SHORT and 4 * blocks < device.card.multiprocessors:
         return False
     if device.shared_bytes < _MOST_SHARED_BYTES or device.most_threads < _WARPS * WARP:
         return False
-    is_shallow = max(_extent(a.depth), _extent(a.width)) <= _DEEPEST
-    return is_shallow and widths == (WIDEST, WIDEST) and _extent(a.query) >= _FEWEST_QUERIES
+    is_shallow = max(extent(a.depth), extent(a.width)) <= _DEEPEST
+    return is_shallow and widths == (VECTOR, VECTOR) and extent(a.query) >= _FEWEST_QUERIES
 
 
-def fused_nest(attention: Attention, card: Gpu) -> tirx.Stmt:
-    """A compound block for each head and tile of queries."""
-    batches, queries = [_extent(each) for each in attention.batch], _extent(attention.query)
-    is_shallow = max(_extent(attention.depth), _extent(attention.width)) <= _SHALLOW
-    tall_blocks = math.prod(batches) * (queries // (2 * FRAGMENT * _WARPS))
-    fragments = 2 if is_shallow and tall_blocks >= 2 * card.multiprocessors else 1
-    writer = _Writer(attention, fragments)
-    tiles = ceil_div(queries, fragments * FRAGMENT * _WARPS)
-    return compound_nest("attention", [*batches, tiles], writer.steps, writer.buffers)
+def warp_writer(attention: Attention, card: Gpu) -> "Writer":
+    is_shallow = max(extent(attention.depth), extent(attention.width)) <= _SHALLOW
+    tall_blocks = math.prod(map(extent, attention.batch)) * (
+        extent(attention.query) // (2 * FRAGMENT * _WARPS)
+    )
+    return Writer(attention, 2 if is_shallow and tall_blocks >= 2 * card.multiprocessors else 1, _KEYS)
 
 
 @contextmanager
-def _unrolled(*extents: int) -> Iterator[tuple[Any, ...]]:
+def _unrolled(*sizes: int) -> Iterator[tuple[Any, ...]]:
     with ExitStack() as loops:
-        yield tuple(loops.enter_context(T.unroll(0, extent)) for extent in extents)
+        yield tuple(loops.enter_context(T.unroll(0, size)) for size in sizes)
 
 
 @contextmanager
@@ -94,18 +91,20 @@ def _exp(exponent: Any) -> Any:
     return tirx.exp2(exponent * math.log2(math.e))
 
 
-class _Writer:
-    def __init__(self, attention: Attention, fragments: int) -> None:
-        self.attention, self.fragments, self.dtype = attention, fragments, dtype_of(attention.queries)
+class Writer:
+    def __init__(self, attention: Attention, fragments: int, step_keys: int) -> None:
+        """Each warp has so many fragments of queries."""
+        self.attention, self.dtype = attention, dtype_of(attention.queries)
+        self.fragments, self.step_keys = fragments, step_keys
         # These three count fragments.
         self.depth, self.width = (
-            ceil_div(_extent(each), FRAGMENT) for each in (attention.depth, attention.width)
+            ceil_div(extent(each), FRAGMENT) for each in (attention.depth, attention.width)
         )
-        self.span = _KEYS // FRAGMENT
+        self.span = self.step_keys // FRAGMENT
         self.buffers: list[Any] = []
-        self.keys = self._buffer("keys", [_KEYS, self.depth * FRAGMENT + ROW_GAP], self.dtype, "shared")
-        self.values = self._buffer("values", [_KEYS, self.width * FRAGMENT + ROW_GAP], self.dtype, "shared")
-        self.queries = self._buffer("queries", [fragments * self.depth * _HELD], self.dtype)
+        self.keys = self._tile("keys", step_keys, self.depth)
+        self.values = self._tile("values", step_keys, self.width)
+        self.queries = self._room_for_queries()
         self.weights = self._buffer("weights", [fragments * self.span * _HELD], self.dtype)
         self.scores = self._buffer("scores", [fragments * self.span * _HELD])
         self.sums = self._buffer("sums", [fragments * self.width * _HELD])
@@ -118,27 +117,46 @@ class _Writer:
         self.buffers.append(tirx.decl_buffer(shape, dtype, name, scope=scope))
         return self.buffers[-1]
 
-    def steps(self, *place: Any) -> list[tirx.Stmt]:
+    def _tile(self, name: str, rows: int, fragments: int) -> Any:
+        """Shared memory for rows that are so many fragments long."""
+        return self._buffer(name, [rows, fragments * FRAGMENT + ROW_GAP], self.dtype, "shared")
+
+    def _room_for_queries(self) -> Any:
+        return self._buffer("queries", [self.fragments * self.depth * _HELD], self.dtype)
+
+    def _place(self, row: Any, vector: Any, element: Any) -> list[Any]:
+        """Of an element in such a tile."""
+        return [row, vector * VECTOR + element]
+
+    def nest(self) -> tirx.Stmt:
+        """A compound block for each head and tile of queries."""
+        tiles = ceil_div(extent(self.attention.query), self.fragments * FRAGMENT * _WARPS)
+        return compound_nest(
+            "attention", [*map(extent, self.attention.batch), tiles], self._steps, self.buffers
+        )
+
+    def _steps(self, *place: Any) -> list[tirx.Stmt]:
         *batch, self.tile = place
         self.batch = {axis.var: value for axis, value in zip(self.attention.batch, batch, strict=True)}
         return [statement(self._block).body]
 
     def _block(self) -> None:
-        a, count = self.attention, ceil_div(_extent(self.attention.key), _KEYS)
+        a, count = self.attention, ceil_div(extent(self.attention.key), self.step_keys)
         with (
             T.thread_binding(0, _WARPS, "threadIdx.y") as self.warp,
             T.thread_binding(0, WARP, "threadIdx.x") as self.lane,
         ):
-            self._fetch(self.keys, a.keys, a.depth, 0)
+            self._fetch(self.keys, a.keys, a.key, a.depth, 0)
+            self._load_queries()
             self._start()
             with T.serial(0, count, annotations={ASYNC_COPY: 1}) as step:
                 with _once_fetched():
-                    self._fetch(self.values, a.values, a.width, step)
+                    self._fetch(self.values, a.values, a.key, a.width, step)
                 self._multiply_keys()
                 self._weigh(step)
                 with _once_fetched():
                     with _only_if(step + 1 < count):
-                        self._fetch(self.keys, a.keys, a.depth, step + 1)
+                        self._fetch(self.keys, a.keys, a.key, a.depth, step + 1)
                     self._multiply(self.weights, self.span, self.values, True, self.sums, self.width)
             self._finish()
 
@@ -154,32 +172,34 @@ class _Writer:
         return fragment * FRAGMENT + held // 4 * 8 + self.lane % 4 * 2 + held % 2
 
     def _padded(self, load: Any, *places: tuple[tirx.IterVar, Any]) -> Any:
-        is_inside = tirx.all(*(index < _extent(axis) for axis, index in places))
+        is_inside = tirx.all(*(index < extent(axis) for axis, index in places))
         element = self._at(load, {axis.var: index for axis, index in places})
         return tirx.if_then_else(is_inside, element, tirx.const(0, self.dtype))
 
-    def _fetch(self, tile: Any, load: Any, across: tirx.IterVar, step: Any) -> None:
-        vectors, threads = (int(tile.shape[1]) - ROW_GAP) // WIDEST, _WARPS * WARP
+    def _fetch(self, tile: Any, load: Any, along: tirx.IterVar, across: tirx.IterVar, step: Any) -> None:
+        rows, vectors, threads = int(tile.shape[-2]), ceil_div(extent(across), FRAGMENT) * 2, _WARPS * WARP
         with (
             T.attr(0, "async_commit_queue_scope", 0),
             T.attr(0, "async_scope", 1),
-            T.unroll(0, _KEYS * vectors // threads) as turn,
-            T.vectorized(0, WIDEST) as element,
+            T.unroll(0, rows * vectors // threads) as turn,
+            T.vectorized(0, VECTOR) as element,
         ):
-            vector = turn * threads + self.warp * WARP + self.lane
-            row, column = vector // vectors, vector % vectors * WIDEST + element
-            key = self.attention.key, step * _KEYS + row
-            T.buffer_store(tile, self._padded(load, key, (across, column)), [row, column])
+            place = turn * threads + self.warp * WARP + self.lane
+            row, vector = place // vectors, place % vectors
+            value = self._padded(load, (along, step * rows + row), (across, vector * VECTOR + element))
+            T.buffer_store(tile, value, self._place(row, vector, element))
 
     def _fill(self, buffer: Any, value: Any) -> None:
         with T.unroll(0, buffer.shape[0]) as at:
             T.buffer_store(buffer, value, [at])
 
-    def _start(self) -> None:
+    def _load_queries(self) -> None:
         a = self.attention
         with _unrolled(self.fragments, self.depth, _HELD) as (i, j, held):
             query = self._padded(a.queries, (a.query, self._row(i, held)), (a.depth, self._column(j, held)))
             T.buffer_store(self.queries, query, [(i * self.depth + j) * _HELD + held])
+
+    def _start(self) -> None:
         self._fill(self.largest, tirx.min_value("float32"))
         self._fill(self.total, tirx.const(0, "float32"))
         self._fill(self.sums, tirx.const(0, "float32"))
@@ -237,12 +257,12 @@ class _Writer:
         with T.unroll(0, scale.shape[0]) as row:
             T.buffer_store(scale, largest[row], [row])
         with self._each_held(self.span) as (at, row, query, column):
-            key, last = step * _KEYS + column, _extent(a.query) - 1
+            key, last = step * self.step_keys + column, extent(a.query) - 1
             score = self._at(
                 a.score, {a.product: scores[at], a.query.var: tirx.min(query, last), a.key.var: key}
             )
             T.buffer_store(
-                scores, tirx.if_then_else(key < _extent(a.key), score, tirx.const(-math.inf, "float32")), [at]
+                scores, tirx.if_then_else(key < extent(a.key), score, tirx.const(-math.inf, "float32")), [at]
             )
             T.buffer_store(largest, tirx.max(largest[row], scores[at]), [row])
         self._over_quad(largest, tirx.max)
@@ -263,5 +283,5 @@ class _Writer:
             T.buffer_store(self.scale, 1 / self.total[row], [row])
         with self._each_held(self.width) as (at, row, query, column):
             places = {a.mixed: self.sums[at] * self.scale[row], a.query.var: query, a.width.var: column}
-            with _only_if(tirx.all(query < _extent(a.query), column < _extent(a.width))):
+            with _only_if(tirx.all(query < extent(a.query), column < extent(a.width))):
                 T.add_to_parent(self._at(a.store, places))

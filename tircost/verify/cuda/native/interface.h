@@ -40,6 +40,17 @@ void shuffle(Shuffle kind, unsigned mask, void* value, long bytes, int operand, 
 void load_matrices(unsigned row, int count, bool transposed, ...);
 void mma(int k, Type a, Type b, Type c, Type d, ...);
 
+// One wgmma of depth 16. `left` and `right` are descriptors. The addresses are of its sums, and then of any left operand.
+struct WarpgroupProduct {
+  int width;
+  Type type;
+  bool is_left_in_registers, is_depth_first;
+  unsigned long long left, right;
+};
+void start_product(WarpgroupProduct given, ...);
+void commit_products();
+void wait_for_products(int groups_left);
+
 // A wmma fragment. Its layout over the lanes is unspecified, so lane 0 holds all of it, row by row.
 struct Tile {
   union {

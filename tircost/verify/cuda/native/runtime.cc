@@ -1,7 +1,7 @@
 // The emulator's library: what Python calls, and the hooks that a kernel calls at each access.
 //
 // Kernels are compiled with -fsanitize=thread only for those calls. ThreadSanitizer itself is not linked.
-#include "collectives.h"
+#include "warpgroups.h"
 
 using namespace simt;
 
@@ -53,6 +53,7 @@ long simt_run_blocks(const long* blocks, long count, bool* needed, Ending* outco
     wrote_needed = false;
     *outcome = run_block(blocks[at]);
     end_block();
+    drop_products();
     needed[at] = wrote_needed;
     if (*outcome != FINISHED) return at;
   }

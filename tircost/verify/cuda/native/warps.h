@@ -43,11 +43,14 @@ struct fragment : simt::Tile {
   static constexpr int rows = __is_same(Use, matrix_b) ? k : m;
   static constexpr int columns = __is_same(Use, matrix_a) ? k : n;
   static constexpr layout_t layout = __is_same(Layout, col_major) ? mem_col_major : mem_row_major;
+
+  float x[8];  // A lane's own sums, which only wgmma uses.
 };
 
 template <class F, class T>
 void fill_fragment(F& tile, const T& value) {
   simt::fill_tile(tile, F::type, F::rows * F::columns, value);
+  for (float& each : tile.x) each = value;
 }
 
 template <class F>
