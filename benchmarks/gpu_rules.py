@@ -15,8 +15,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import tvm
-from tvm import te
+from gpu_kit import workloads
 
 import costmodel
 from featurize.machines import machine
@@ -29,12 +28,12 @@ from tircost.space.variants import forms
 from tircost.tuning.task import Task
 from tircost.tuning.tuner import favourites
 from tircost.verify.cuda import launch_plan
-from tuning_logs.store.writer import as_module
 
 # Each instruction by the pattern of its name in SASS.
 INSTRUCTIONS = {
-    "mma": r"HMMA\..*F32.*",
-    "ldmatrix": r"LDSM.*",
+    "mma": r"HG?MMA\..*F32.*",
+    "ldmatrix": r"LDSM.*|HGMMA.*",  # wgmma reads shared memory by itself.
+    "shared vector": r"LDS\.(U\.)?128.*",
     "cp.async": r"LDGSTS.*\.128.*",
     "vector load": r"LDG\..*128.*",
     "shuffle": r"SHFL.*",
@@ -47,6 +46,8 @@ KERNELS = {
     "matmul:16x1024x8192,dtype=float16": ON_TENSOR_CORES,
     "conv2d:8x56x56x64x64,dtype=float16,then=bias+relu+half": ON_TENSOR_CORES,
     "conv2d:8x28x28x128x128,dtype=float16,layout=nchw": ON_TENSOR_CORES,
+    "matmul:2048x2048x2048": ("shared vector", "cp.async"),
+    "conv2d:8x28x28x128x128,layout=nchw": ("shared vector", "cp.async"),
     "attention:64x1024x64": ON_TENSOR_CORES,
     "attention:16x2048x128": ON_TENSOR_CORES,
     "softmax:4096x1024": ("vector load", "shuffle"),
@@ -54,28 +55,6 @@ KERNELS = {
     "matmul:1x4096x4096,dtype=float16,layout=nt": ("vector load", "shuffle"),
     "matmul:1x4096x4096,dtype=float16": ("vector load",),
 }
-
-
-def attention(heads: int, tokens: int, depth: int) -> tvm.IRModule:
-    def product(a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
-        return a.astype("float32") * b.astype("float32")
-
-    q, k, v = (te.placeholder((heads, tokens, depth), "float16", name) for name in "qkv")
-    d, key = te.reduce_axis((0, depth)), te.reduce_axis((0, tokens))
-    shape = heads, tokens, tokens
-    scores = te.compute(shape, lambda h, i, j: te.sum(product(q[h, i, d], k[h, j, d]), d), "scores")
-    weights = tvm.topi.nn.softmax(scores * depth**-0.5).astype("float16")
-    mixed = te.compute(
-        q.shape, lambda h, i, e: te.sum(product(weights[h, i, key], v[h, key, e]), key), "mixed"
-    )
-    return as_module(te.create_prim_func([q, k, v, mixed.astype("float16")]))
-
-
-def load(spec: str, target: tvm.target.Target) -> tvm.IRModule:
-    name, _, sizes = spec.partition(":")
-    return (
-        attention(*map(int, sizes.split("x"))) if name == "attention" else kernels.load(spec, target=target)
-    )
 
 
 def find_nvdisasm() -> str:
@@ -105,14 +84,14 @@ def compiled(source: str, arch: str) -> tuple[list[dict[str, int]], Counter[str]
 def row(spec: str, card: str, ranker: costmodel.Ranker) -> bool:
     """Print one kernel's facts, and say whether they are as meant."""
     target = targets.resolve(card)
-    kernel, gpu = load(spec, target), machine(target).gpu
+    kernel, gpu = workloads.load(spec, target), machine(target).gpu
     start = time.process_time()
     ((program, variant),) = favourites([Task(spec, kernel)], target, ranker)
     seconds = time.process_time() - start
     form = next(each for each in forms(kernel, target) if each.variant == variant)
     is_guess = Space(form.mod, target).first()[0].key == program_key(program)
     source, plan = launch_plan.lower(program, target, {})
-    used, counts = compiled(source, gpu.arch)
+    used, counts = compiled(source, str(target.attrs["arch"]))
     meant = [each if each != "cp.async" or gpu.has(each) else "vector load" for each in KERNELS[spec]]
     missing = [each for each in meant if not counts[each]]
     spilled = sum(max(each["spill_store_bytes"], each["local_bytes"]) for each in used)

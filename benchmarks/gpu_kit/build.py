@@ -20,24 +20,26 @@ import tircost
 from _tircost_base.files import scratch_folder
 from _tircost_base.workers import usable_cores
 from tircost import TircostError, cuda_install, kernels, targets
-from tircost.bundle import export_bundle, native
+from tircost.bundle import export_corpus, native
 from tircost.bundle.devices import NVCC_FLAGS
 from tircost.bundle.folder import write_runner
 from tircost.bundle.runner import nvcc
 from tircost.bundle.runner.store import Bundle, BundleError
 from tircost.verify.cuda import launch_plan
 
+# A product of float16 is rounded to float16, as torch's is.
 KERNELS = (
-    "matmul:4096x4096x4096,dtype=float16",
-    "matmul:2048x2048x2048,dtype=float16,layout=nt",
-    "matmul:1576x3072x768,dtype=float16,layout=nt",
-    "matmul:1031x1499x1259,dtype=float16",
-    "matmul:32x4096x4096,dtype=float16,layout=nt",
-    "matmul:1x4096x4096,dtype=float16,layout=nt",
+    "matmul:4096x4096x4096,dtype=float16,then=half",
+    "matmul:2048x2048x2048,dtype=float16,layout=nt,then=half",
+    "matmul:1576x3072x768,dtype=float16,layout=nt,then=half",
+    "matmul:1031x1499x1259,dtype=float16,then=half",
+    "matmul:32x4096x4096,dtype=float16,layout=nt,then=half",
+    "matmul:1x4096x4096,dtype=float16,layout=nt,then=half",
     "matmul:2048x2048x2048,dtype=bfloat16",
     "matmul:2048x2048x2048",
-    "batch_matmul:96x197x197x64,dtype=float16,layout=nt",
-    "conv2d:8x56x56x64x64,dtype=float16",
+    "matmul:1576x768x3072,layout=nt",
+    "batch_matmul:96x197x197x64,dtype=float16,layout=nt,then=half",
+    "conv2d:8x56x56x64x64,dtype=float16,then=half",
     "conv2d:8x56x56x64x64,layout=nchw",
     "attention:32x1024x64",
     "attention:16x2048x128",
@@ -104,7 +106,7 @@ def add_network(name: str, target: Any, folder: Path, work_dir: Path) -> dict[st
 
 def add_records(target: Any, folder: Path, specs: list[str], candidates: int, seed: int) -> None:
     """A bundle that is compiled already, since the card's machine may have no nvcc."""
-    export_bundle(
+    export_corpus(
         specs, target, folder, candidates=candidates, seed=seed, build_timeout=5, show_progress=True
     )
     bundle = Bundle(folder)
@@ -174,7 +176,7 @@ def add_card(kit: Path, target: Any, wanted: list[tuple[str, str]]) -> Path:
 @click.option(
     "--record-kernels", default=32, show_default=True, help="Generated kernels to collect records of."
 )
-@click.option("--record-flops", default=5e9, help="The most of each. This CPU computes its right outputs.")
+@click.option("--record-flops", default=5e9, help="The most of each.")
 @click.option("--candidates", default=16, show_default=True, help="Of each of those.")
 @click.option("--seed", default=0, show_default=True, help="Another one gives other records.")
 def main(

@@ -16,7 +16,7 @@ from featurize.features.prices import Prices
 from featurize.tables import Column, Scope, Stores, ratio
 
 _FULL_RATE_LANES = 128
-# From Hopper on, the peak needs instructions that TVM does not emit. Those of one warp reach about this many a cycle.
+# From Hopper on, the peak needs `wgmma` or its heirs. The instructions of one warp reach about this many a cycle.
 _MOST_WARP_PRODUCTS = 1300
 _PRODUCTS_A_WORD = 128  # For each word of a thread's sums, in one call of a tensor intrinsic.
 _LOADS_IN_FLIGHT = 16
@@ -42,7 +42,11 @@ def tensor_cycles(s: Stores) -> Column:
     gpu = s.machine.gpu
     products = s.gpu_peak_tflops * (0.5e6 / gpu.multiprocessors / gpu.peak_mhz)
     most = np.where(s.narrowest_bytes == 1, 2 * _MOST_WARP_PRODUCTS, _MOST_WARP_PRODUCTS)
-    return s.tensor_products * SCHEDULERS / np.maximum(np.minimum(products, most), 1)
+    return (
+        s.tensor_products
+        * SCHEDULERS
+        / np.maximum(np.where(s.by_warpgroup, products, np.minimum(products, most)), 1)
+    )
 
 
 @Stores.derived
@@ -123,7 +127,7 @@ _COUNTS: dict[str, Callable[[Stores], Column]] = {
     "shared_requests": lambda s: s.total(s.accesses.warp_requests * (s.accesses.space == Scope.SHARED)),
     "shared_rounds": lambda s: s.reads_shared * s.body_runs / s.partial_copies,
     "turns": lambda s: s.total(s.accesses.warp_turns),
-    "read_turns": lambda s: s.total(s.accesses.warp_turns) * ~s.is_fetch,
+    "read_turns": lambda s: s.total(s.accesses.warp_turns) * ~s.is_fetch * ~s.by_warpgroup,
     # Local memory.
     "local_moves": lambda s: s.memory_local_moves,
     "local_rounds": lambda s: (

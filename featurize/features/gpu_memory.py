@@ -7,6 +7,7 @@ from featurize.tables import Accesses, Column, Scope, Stores
 
 _SAMPLED_THREADS = 32  # The walker evaluates addresses for this many.
 _SECTOR_BYTES = 32
+_GROUP_WARPS = 4  # They read the right operand of a `wgmma` once between them.
 
 
 @Accesses.derived
@@ -25,14 +26,20 @@ def warp_sectors(a: Accesses) -> Column:
     return a.warp_spread * (a.space == Scope.GLOBAL)
 
 
+@Stores.derived
+def by_warpgroup(s: Stores) -> Column:
+    """Whether it is a `wgmma`, the one product of floats that reads its operands from shared memory."""
+    return (s.tensorized > 0) & (s.float_mad > 0) & (s.total(s.accesses.space == Scope.SHARED) > 0)
+
+
 @Accesses.feature("ways")
 @gpu_only
 def bank_conflicts(a: Accesses) -> Column:
     """The most words that one request of the first 32 threads asks of one bank of shared memory."""
     ways = a.warp_spread * (a.space == Scope.SHARED)
-    # A tensor intrinsic reads eight rows of its tile at once.
+    # A tensor intrinsic reads eight rows of its tile at once. Those of `wgmma` are swizzled.
     pitch = (a.tile_pitch * a.element_bytes).clip(16, 2**30).astype(np.int64)
-    by_rows = np.minimum(pitch & -pitch, 128) / 16
+    by_rows = np.where(a.of(a.stores.by_warpgroup), 1.0, np.minimum(pitch & -pitch, 128) / 16)
     return np.where(a.of(a.stores.tensorized > 0) & (a.space == Scope.SHARED), by_rows, ways)
 
 
@@ -58,7 +65,9 @@ def requests(a: Accesses) -> Column:
     s = a.stores
     bodies = a.of(s.executions_per_thread) / a.at(a.inside, a.operand_level) / a.of(a.virtual_copies[s.write])
     per_request = np.where(a.of(s.tensorized > 0), 16.0 * s.machine.warp, a.request_bytes)
-    return bodies * a.operands * a.element_bytes / per_request * a.directions
+    is_right = a.of(s.by_warpgroup) & (a.operands == a.of(s.largest(a.operands)))
+    sharers = np.where(is_right, _GROUP_WARPS, 1)
+    return bodies * a.operands * a.element_bytes / per_request * a.directions / sharers
 
 
 @Stores.feature("instructions", each={"global": Scope.GLOBAL, "shared": Scope.SHARED})

@@ -47,8 +47,9 @@ def is_fetch(s: Stores) -> Column:
 
 @Stores.derived
 def is_pipelined_fetch(s: Stores) -> Column:
-    """Only tircost's own rule pipelines a kernel on tensor cores."""
-    return s.is_fetch & s.has_tensors & (s.pipeline_stages > 1)
+    """Whether it is one of tircost's own rules. Stock's pipelines are built with plain copies."""
+    is_marked = (s.loop_copies_async > 0).any(axis=0)
+    return s.is_fetch & (is_marked | (s.has_tensors | (s.is_call > 0)) & (s.pipeline_stages > 1))
 
 
 @Stores.derived

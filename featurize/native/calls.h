@@ -219,6 +219,18 @@ class Calls : public Recorder {
     return {{pointer(data).buffer, form(offset)}, 1, elements, 0};
   }
 
+  // One warp's part of a function in tuning_logs/wgmma.py, whose name has its shape.
+  bool warpgroup_call(Nodes args) {
+    std::string name(ir.string(args[0]));
+    int m, n, k;
+    bool stores = std::sscanf(name.c_str(), "wgmma_store_%4dx%4d", &m, &n) == 2;
+    if (!stores && std::sscanf(name.c_str(), "wgmma_%*[a-z]_%4dx%4dx%4d", &m, &n, &k) != 3) return false;
+    Tile sums{{pointer(args[1]).buffer, algebra_.scale(form(args[2]), m * m)}, 1, m * n, 0};
+    if (stores) return warp_store({{pointer(args[3]), m, n, number(args[4])}, sums});
+    Tile left{pointer(args[3]), 1, m * k, 0}, right{pointer(args[4]), 1, k * n, 0};
+    return warp_store({sums, sums, left, right}, double(m) * n * k);
+  }
+
   bool warp_intrinsic(std::string_view name, Nodes args) {
     bool fills = name == "tirx.tvm_fill_fragment", loads = name == "tirx.tvm_load_matrix_sync";
     if ((fills && args.size() == 6) || ((loads || name == "tirx.tvm_store_matrix_sync") && args.size() == 8)) {
@@ -251,6 +263,7 @@ class Calls : public Recorder {
       Int pitch = std::max(step(source.offset, context_.threads[kThreadX - kBlockX].variable), columns);
       return warp_store({registers(args[3], args[4], times(rows, columns)), {source, rows, columns, pitch}});
     }
+    if (name == "tirx.cuda.func_call" && args.size() == 6) return warpgroup_call(args);
     if (name.starts_with("tirx.mma_fill") && args.size() == 3) {
       return warp_store({registers(args[1], args[2], times(number(args[0]), kWarp))});
     }

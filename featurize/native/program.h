@@ -26,6 +26,7 @@ struct Loop {
   Int extent;  // The largest, if it varies.
   LoopKind kind;
   Int stages = 1;  // Iterations that an asynchronous software pipeline has under way at once.
+  bool copies_async = false;  // tircost's rules have marked it, so that its fetches become `cp.async`.
   bool auto_unrolled = false;
   bool recovered = false;  // The text does not have it in this place.
   bool peeled = false;     // Lowering splits it wherever a test of its variable changes, so no branch is left.

@@ -184,7 +184,7 @@ class Walker : public Calls {
                     : extent.doubted(extent.range.hi > 0 ? kGuessed : 0);
     }
     return loop(ir.for_var(stmt), form(ir.for_min(stmt)), extent, step, kind, ir.for_body(stmt),
-                stages(ir.for_annotations(stmt)), peeled);
+                stages(ir.for_annotations(stmt)), peeled, ir.find(ir.for_annotations(stmt), "tircost.async_copy"));
   }
 
   Int stages(const ffi::MapObj* annotations) const {
@@ -226,7 +226,7 @@ class Walker : public Calls {
 
   // The caller holds a `Scoped`.
   Body loop(Node var, const Form& first, const Form& trips, const Form& step, LoopKind kind, Node body,
-            Int stages = 1, bool peeled = false) {
+            Int stages = 1, bool peeled = false, bool copies_async = false) {
     if (!context_.in_loop) context_.first_store_of_nest = program_.stores.size();
     if (!context_.in_loop || (is_thread(kind) && !context_.in_kernel)) ++kernel_;
     context_.in_loop = true;
@@ -254,6 +254,7 @@ class Walker : public Calls {
       index = algebra_.add(index, algebra_.variable(nest_.size(), extent), place);
       made = new (algebra_.allocate<Loop>(1)) Loop{var ? view(ir.var_name(var)) : "while", extent, kind, stages};
       made->peeled = peeled;
+      made->copies_async = copies_async;
       nest_.push_back(made);
     }
     if (trips.doubts) index.doubts |= kGuessed;

@@ -168,7 +168,7 @@ class Tabulator {
         {"name", name(loop.name)}, {"extent", loop.extent}, {"kind", loop.kind}, {"auto_unrolled", loop.auto_unrolled},
         {"reduces", (store.reductions & mine) != 0}, {"branches", (store.conditions & mine) != 0},
         {"stages", loop.stages}, {"own_divisions", own}, {"shared_divisions", shared},
-        {"library_calls", calls}, {"library_cost", cost},
+        {"library_calls", calls}, {"library_cost", cost}, {"copies_async", loop.copies_async},
     });
   }
 

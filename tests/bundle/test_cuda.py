@@ -74,7 +74,7 @@ def test_a_kernel_that_runs_on_the_host_is_refused(cli, tmp_path):
 @needs_nvcc
 @pytest.mark.slow
 def test_compile_only_needs_no_gpu_and_reports_resources(run_py, tmp_path):
-    export_bundle(["matmul:32x32x32"], H100, tmp_path, candidates=2)
+    export_bundle(["matmul:32x32x32,dtype=float64"], H100, tmp_path, candidates=2)
     done = run_py(tmp_path, "--compile-only")
     assert (done.returncode, done.summary["compiled"], done.summary["ran"]) == (0, 2, 0)
     assert not (tmp_path / "results.jsonl").exists()

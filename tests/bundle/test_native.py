@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import tuning_logs
-from tircost.bundle import export_bundle, import_bundle
+from tircost.bundle import export_bundle, export_corpus, import_bundle
 from tircost.bundle.runner.store import Bundle, read_results
 from tircost.ir.tir import program_key
 
@@ -57,6 +57,30 @@ def test_results_become_a_log_that_stock_tvm_opens(bundle, run_py, cli, tmp_path
 
     again = import_bundle(bundle, tmp_path / "log")
     assert (again["added"][0], again["already"][0], len(tuning_logs.read(tmp_path / "log"))) == (0, 5, 5)
+
+
+def test_a_corpus_has_guesses_and_variants_and_resumes(run_py, tmp_path):
+    folder, spec = tmp_path / "corpus", "softmax:8x64"
+    added = [export_corpus([spec], "native", folder, candidates=2, cores=1)["added"][0] for _ in range(2)]
+    assert added[0] >= 4 and added[1] == 0
+    assert run_py(folder).summary["ran"] == added[0]
+    assert all(len(each["seconds"]) == 2 for each in results(folder).values())
+    import_bundle(folder, tmp_path / "log")
+    notes = tuning_logs.read(tmp_path / "log").notes()
+    assert {(each["kernel"], each["origin"]) for each in notes} == {(spec, "guess"), (spec, "random")}
+    assert 0 < sum("variant" in each and "original" in each for each in notes) < len(notes)
+
+
+def test_with_no_right_outputs_a_candidate_must_agree_with_the_first(bundle, run_py):
+    (path,) = bundle.glob("workloads/*")
+    workload = json.loads(lzma.decompress(path.read_bytes()))
+    del workload["outputs"]
+    path.write_bytes(lzma.compress(json.dumps(workload).encode()))
+    (path,) = bundle.glob("candidates/*.json.xz")
+    entries = json.loads(lzma.decompress(path.read_bytes()))
+    entries[3]["checked"] = entries[3]["timed"] | {"sources": [0, 9, 2]}  # Its weights are all zero.
+    path.write_bytes(lzma.compress(json.dumps(entries).encode()))
+    assert run_py(bundle).summary["failed"] == {"wrong_output": 1}
 
 
 @pytest.mark.slow

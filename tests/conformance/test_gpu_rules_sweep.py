@@ -47,28 +47,40 @@ def reduction(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_a_random_kernel_is_right(seed):
     rng = Random(seed)
     card, dtype = rng.choice(
-        [("t4", "float16"), ("a100", "float16"), ("l4", "bfloat16"), ("h200", "bfloat16")]
+        [
+            ("t4", "float16"),
+            ("a100", "float16"),
+            ("l4", "bfloat16"),
+            ("h200", "bfloat16"),
+            ("h100", "float16"),
+        ]
     )
     spec, rule = (contraction(rng), "tensorcores") if seed % 3 else (reduction(rng), "reductions")
+    if seed % 3 and seed >= 60:
+        dtype, rule = "float32", "multiplyadds"
     if "matmul" not in spec and "conv" not in spec:
         dtype = "float32"  # The kernel's own sums would be in 16 bits, and so too rough to compare with.
     spec += f",dtype={dtype}" + "".join(f",then={each}" for each in [rng.choice(EPILOGUES)] if each)
     print(spec, card)
     target, kernel = targets.resolve(card), kernels.load(spec)
     space = Space(kernel, target)
+    if rule == "multiplyadds" and not space.is_guided:
+        pytest.skip("it is too narrow for a warp")
     assert [each.rule for each in space.sketches] == [rule]
     for schedule in random_candidates(space, 2, seed):
         _, launches = assert_right(kernel, schedule.mod, target)
-        assert max(each["shared_bytes"] for each in launches) <= 1024 * {"t4": 64, "l4": 99}.get(card, 163)
+        assert max(each["shared_bytes"] for each in launches) <= 1024 * {"t4": 64, "l4": 99, "a100": 163}.get(
+            card, 227
+        )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_attention_is_right(seed):
-    rng, target = Random(seed), targets.resolve("a100")
+    rng, target = Random(seed), targets.resolve("h100" if seed % 2 else "a100")
     sizes = rng.choice((1, 3)), 8 + size(rng, 150), 16 + size(rng, 200), rng.randrange(8, 129, 8)
     kernel = attention(*sizes, rng.choice(("float16", "bfloat16")), causal=rng.random() < 0.5)
     original, fused = forms(kernel, target)

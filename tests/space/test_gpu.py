@@ -78,8 +78,8 @@ def test_tune_with_no_gpu_says_how_to_use_a_bundle(cli, tmp_path):
 @pytest.mark.parametrize(
     ("spec", "is_padded"),
     [
-        ("matmul:67x71x73,then=bias+relu", True),
-        ("conv2d:1x7x7x5x9,layout=nchw", True),
+        ("matmul:67x71x73,dtype=float64,then=bias+relu", True),
+        ("conv2d:1x7x7x5x3,layout=nchw", True),
         ("softmax:7x11", False),
     ],
 )

@@ -9,27 +9,29 @@ import tvm
 from tvm import relax, te
 
 import costmodel
+import featurize
 from tests.space.emulated import assert_right, attention, widened
 from tircost import frontends, kernels, targets
 from tircost.compiler.pipeline import fuse, tasks_of
 from tircost.graph.async_copies import keep_other_pipelines_synchronous
 from tircost.ir.attributes import ASYNC_STAGES
 from tircost.ir.tir import as_script
-from tircost.space.rules.gpu import wmma
-from tircost.space.rules.gpu.launches import Reductions, TensorCores
+from tircost.space.rules.gpu import tiling
+from tircost.space.rules.gpu.launches import MultiplyAdds, Reductions, TensorCores
 from tircost.space.rules.gpu.tiles import Tile
 from tircost.space.space import Space
 from tircost.space.variants import forms
 from tircost.tuning.tuner import favourites
 from tircost.verify.cuda import launch_plan
+from tircost.verify.cuda.runtime import Fault
 from tuning_logs.store.writer import as_module
 
-A100, T4 = targets.resolve("a100"), targets.resolve("t4")
+A100, H100, T4 = map(targets.resolve, ("a100", "h100", "t4"))
 emulated = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 
 
 def ours(kernel, target=A100):
-    return Space(kernel, target, [TensorCores(), Reductions()])
+    return Space(kernel, target, [TensorCores(), MultiplyAdds(), Reductions()])
 
 
 def guess(spec, target=A100):
@@ -47,11 +49,61 @@ def guess(spec, target=A100):
     ],
 )
 def test_a_contraction_of_any_size_is_pipelined_and_right(spec, tile, packs, launches, monkeypatch):
-    monkeypatch.setattr(wmma, "tile_menu", lambda *_: {Tile(*tile): 1.0})
-    monkeypatch.setattr(wmma, "_packing_menu", lambda *_: {packs: 1.0})
+    monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(*tile, "wmma"): 1.0})
+    monkeypatch.setattr(tiling, "_packing_menu", lambda *_: {packs: 1.0})
     source, made = assert_right(kernels.load(spec), guess(spec).mod, A100)
     assert len(made) == launches
     assert "wmma::mma_sync" in source and "cp.async.cg" in source
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("spec", "tile"),
+    [
+        ("matmul:130x200x328,dtype=float16,then=bias+relu", (128, 128, 8, 1, 64, 3, 1, "wgmma")),
+        ("matmul:70x200x328,dtype=bfloat16,layout=nt", (64, 192, 4, 1, 64, 3, 2, "wgmma")),
+        ("conv2d:1x9x9x8x64,dtype=float16,then=half", (64, 64, 4, 1, 64, 2, 1, "wgmma")),
+        ("matmul:70x72x52,then=bias+relu", (64, 64, 2, 2, 16, 3, 1, "fma")),
+        ("conv2d:2x9x9x8x24,layout=nchw,stride=2", (32, 32, 2, 1, 16, 2, 2, "fma")),
+    ],
+)
+def test_warpgroups_and_plain_multiply_adds_are_pipelined_and_right(spec, tile, monkeypatch):
+    monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(*tile): 1.0})
+    source, _ = assert_right(kernels.load(spec), guess(spec, H100).mod, H100)
+    assert "cp.async" in source and ("wgmma.mma_async" in source) == (tile[-1] == "wgmma")
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("wait_group.sync.aligned 1", "wait_group.sync.aligned 2"),
+        ("wait_group.sync.aligned 0", "wait_group.sync.aligned 1"),
+        ("async_wait_group_1();", "async_wait_group_1; "),
+        ("64ull << 32", "32ull << 32"),
+    ],
+    ids=["operands replaced too soon", "sums read too soon", "operands not there yet", "wrong descriptor"],
+)
+def test_a_fault_of_wgmma_is_caught(right, wrong, monkeypatch):
+    monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(128, 64, 8, 1, 64, 3, 1, "wgmma"): 1.0})
+    spec = "matmul:128x64x384,dtype=float16"
+    source, plan = launch_plan.lower(guess(spec, H100).mod, H100, {})
+    assert right in source
+    monkeypatch.setattr(launch_plan, "lower", lambda *_: (source.replace(right, wrong), plan))
+    with pytest.raises((Fault, AssertionError)):
+        assert_right(kernels.load(spec), None, H100)
+
+
+def test_only_hopper_gets_wgmma_and_its_work_is_counted_lowered_too():
+    spec = "matmul:1024x1024x1024,dtype=float16"
+    plain = tvm.target.Target(dict(H100.export()) | {"arch": "sm_90"})
+    cards = H100, plain, A100, targets.resolve("b200")
+    assert ["wgmma" in guess(spec, each).mod.script() for each in cards] == [True, False, False, False]
+    program = guess(spec, H100).mod
+    for form in (program, list(featurize.stages(program, H100).values())[-1]):
+        stores = featurize.extract(form, H100)
+        assert (stores.executions * stores.float_mad).sum() == 1024**3
+        assert stores.worst_bank_conflicts[stores.float_mad > 0].max() == 1
 
 
 @emulated
@@ -70,13 +122,16 @@ def test_rows_and_columns_take_one_launch_and_are_right(spec):
 
 
 @emulated
-def test_attention_is_right_both_fused_and_in_three_launches():
-    kernel = attention(2, 70, 90, 24, "bfloat16", causal=True)
+@pytest.mark.parametrize(("target", "depth"), [(A100, 24), (H100, 88)], ids=["a100", "h100"])
+def test_attention_is_right_both_fused_and_in_three_launches(target, depth):
+    kernel = attention(2, 70, 150, depth, "bfloat16", causal=True)
     found = {}
-    for form in forms(kernel, A100):
-        _, launches = assert_right(kernel, Space(form.mod, A100).first()[0].mod, A100)
+    for form in forms(kernel, target):
+        source, launches = assert_right(kernel, Space(form.mod, target).first()[0].mod, target)
         found[form.variant] = len(launches)
-    assert found == {None: 3, "fused-attention": 1}
+    assert found == {None: 3, "fused-attention": 1} and ("wgmma" in source) == (target is H100)
+    # ptxas 13.0 overwrote queries that stayed in registers from one step to the next.
+    assert not re.search(r"wgmma_held\w+\(\w+, 0, queries", source)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +171,7 @@ def test_bfloat16_fragments_are_loaded_as_shared_memory(tmp_path):
 @pytest.mark.parametrize("depth", [16, 32, 64])
 def test_no_two_of_eight_threads_use_one_bank(depth, monkeypatch):
     """Eight threads' 16 bytes are served at once, in a fetch and in an `ldmatrix`."""
-    monkeypatch.setattr(wmma, "tile_menu", lambda *_: {Tile(32, 32, 1, 1, depth, 2, 1): 1.0})
+    monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(32, 32, 1, 1, depth, 2, 1, "wmma"): 1.0})
     source, _ = launch_plan.lower(guess("matmul:32x32x128,dtype=float16,layout=nt").mod, A100, {})
     offset = re.search(r"cp_async\w+\(buf_dyn_shmem_ptr, (.*?), A_ptr", source)[1]
     offset = re.sub(r"\b[a-z]\w*", "0", offset.replace("((int)threadIdx.x)", "LANE"))

@@ -101,8 +101,8 @@ def test_floats_of_16_bits_round_as_numpy_s_do(dtype):
 
 
 def test_what_it_lacks_is_refused_and_never_skipped(monkeypatch):
-    with pytest.raises(Unchecked, match=r"does not know the PTX instruction wgmma\.fence"):
-        translate(SOURCE.replace("cp.async.commit_group", "wgmma.fence.sync.aligned"))
+    with pytest.raises(Unchecked, match=r"does not know the PTX instruction tcgen05\.fence"):
+        translate(SOURCE.replace("cp.async.commit_group", "tcgen05.fence::after_thread_sync"))
     with pytest.raises(Unchecked, match=r"cannot compile it: .*__nanosleep"):
         compiling.kernel_library("void f() { __nanosleep(1); }")
     monkeypatch.setenv("PATH", "")

@@ -1,6 +1,7 @@
-"""`tircost bundle export` and `tircost bundle import`."""
+"""`tircost bundle export`, `collect` and `import`."""
 
 import shlex
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from tircost.commands._output import json_option, note, print_json, print_table
 from tircost.commands.features import _bindings
 
 _PATH = click.Path(path_type=Path)
+
+
+def _say_how_to_run(out: Path) -> None:
+    note(f"Copy {out} to the machine with the device, and run: python {shlex.quote(str(out / 'run.py'))}")
 
 
 @click.group("bundle")
@@ -93,7 +98,36 @@ def export(
     if not table["waiting"].any():
         raise TircostError(f"nothing to export. {table['workload'][0]}: {table['note'][0]}.")
     print_json(table) if as_json else print_table(table)
-    note(f"Copy {out} to the machine with the device, and run: python {shlex.quote(str(out / 'run.py'))}")
+    _say_how_to_run(out)
+
+
+@command.command("collect")
+@click.option("--target", required=True, help="A card such as h100, native, or JSON.")
+@click.option("-o", "--output", "out", required=True, type=_PATH, metavar="DIR", help="The bundle.")
+@click.option("--kernels", "count", type=click.IntRange(1), default=300, show_default=True)
+@click.option(
+    "--candidates", type=click.IntRange(1), default=12, show_default=True, help="For each kernel and variant."
+)
+@click.option("--stock", is_flag=True, help="Draw from MetaSchedule's own search space, as its tuner does.")
+@click.option("--cores", type=click.IntRange(1), help="The threads that a CPU kernel uses.")
+@click.option("--seed", type=int, default=0, show_default=True, help="Fixes the kernels and the candidates.")
+@json_option
+def collect(target: str, out: Path, count: int, as_json: bool, **options: Any) -> None:
+    """Write a corpus of generated kernels, as `tircost collect` would measure it, into a bundle.
+
+    The same command goes on after a stop, and more --kernels add to it.
+    """
+    warm_up()
+    from tircost import kernels, targets
+    from tircost.backend import backend_for
+    from tircost.bundle import export_corpus
+
+    generated = kernels.generate(options["seed"], backend_for(targets.resolve(target)).kernel_family)
+    table = export_corpus(islice(generated, count), target, out, show_progress=True, **options)
+    for row in table[table["note"] != ""].itertuples():
+        note(f"{row.workload} is left out: {row.note}.")
+    print_json(table) if as_json else click.echo(f"{table['added'].sum()} candidates were added.")
+    _say_how_to_run(out)
 
 
 @command.command("import")

@@ -51,7 +51,7 @@ _PEERS = {
 
 
 def peer_of(spec: str) -> Peer:
-    """For a built-in kernel with no `then`, or for `attention:HEADSxTOKENSxDEPTH`."""
+    """For a built-in kernel with no `then` but `half`, or for `attention:HEADSxTOKENSxDEPTH`."""
     family, _, rest = spec.partition(":")
     options = dict(each.split("=") for each in rest.split(",")[1:])
     return _PEERS[family]._replace(bind=partial(_PEERS[family].bind, options))
