@@ -20,6 +20,17 @@ SENSITIVITY = 0.85
 _QUIET_PROBES = {"AMD EPYC (znver3)": 8.1e-6, "AMD EPYC (znver5)": 6.3e-6}
 # Where `tircost calibrate` found a machine of the corpus to differ from its entry in `cpus.toml`.
 _MEASURED_RATES = {
+    "sapphirerapids": {
+        "ghz": 2.98,
+        "multiply_adds": 1.84,
+        "loads": 1.43,
+        "issue": 0.95,
+        "call": 9.9,
+        "l3_kib": 100_000.0,
+        "l2_gbs": 137.0,
+        "l3_gbs": 28.0,
+        "memory_gbs": 19.0,
+    },
     "znver5": {
         "ghz": 3.27,
         "loads": 1.9,
@@ -28,7 +39,7 @@ _MEASURED_RATES = {
         "l2_gbs": 108.0,
         "l3_gbs": 84.0,
         "memory_gbs": 19.0,
-    }
+    },
 }
 _GPU_PARAMS = {"huber_slope": 0.1}  # Where nvcc surprises us the error is large, and teaches little.
 

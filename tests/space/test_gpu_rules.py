@@ -71,6 +71,15 @@ def test_warpgroups_and_plain_multiply_adds_are_pipelined_and_right(spec, tile, 
     monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(*tile): 1.0})
     source, _ = assert_right(kernels.load(spec), guess(spec, H100).mod, H100)
     assert "cp.async" in source and ("wgmma.mma_async" in source) == (tile[-1] == "wgmma")
+    assert not re.search(r"W_ptr\[\w+\.x\]", source)
+
+
+@emulated
+def test_packed_weights_of_float32_are_fetched_in_vectors(monkeypatch):
+    monkeypatch.setattr(tiling, "_packing_menu", lambda operand, *_: {not operand.is_windowed: 1.0})
+    spec = "conv2d:1x6x6x16x24,layout=nchw"
+    source, launches = assert_right(kernels.load(spec), guess(spec).mod, A100)
+    assert len(launches) >= 2 and "cp.async.cg" in source
 
 
 @emulated

@@ -61,12 +61,12 @@ class CudaBackend(GpuBackend):
         from tircost.ir.walk import nodes
 
         buffers = [buffer for block in nodes(kernel.body, SBlock) for buffer in block.alloc_buffers]
-        # StorageRewrite merges a tensor-core kernel's float16 and float32 buffers, which then fail to lower.
-        has_fragments = any(each.scope().startswith("wmma") for each in buffers)
-        config = {"tirx.disable_storage_rewrite": True} if has_fragments else {}
+        # StorageRewrite merges a tensor-core kernel's float16 and float32 buffers, and turns a packed operand into
+        # a buffer of vectors, which `cp.async` cannot read. Both then fail to lower.
+        config = {"tirx.disable_storage_rewrite": True}
         if uses_async_copy(kernel):
-            config["tirx.use_async_copy"] = True
-        return config
+            return config | {"tirx.use_async_copy": True}
+        return config if any(each.scope().startswith("wmma") for each in buffers) else {}
 
     def emulator(self) -> Callable[..., Any]:
         from tircost.verify.cuda.emulation import emulated_outputs

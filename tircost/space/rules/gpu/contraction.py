@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -240,6 +240,10 @@ def _operand(
         if len(dimensions) == 1 and int(read.buffer.shape[dimensions[0]]) % _widest(stage) == 0:
             channels = dimensions[0]
     width = block_width(node, len(node.iter_vars) - 1)
+    if (
+        is_depth_last
+    ):  # In a pipeline, TVM gathers the lanes of a vector that goes on into another summed axis.
+        width = gcd(width, stage.extents[last])
     return Operand(copy, producer, is_depth_last, width, read.strides[last] == 1, is_windowed, channels)
 
 
