@@ -1,4 +1,6 @@
-"""A rough count of a tile's cycles, which orders the menu of tiles."""
+"""A rough count of a tile's cycles, which orders the menu of tiles. `benchmarks/tile_prices.py` fits its prices."""
+
+from typing import NamedTuple
 
 from tircost.space.knobs import ceil_div
 from tircost.space.plan import Menu
@@ -7,14 +9,35 @@ from tircost.space.rules.gpu.device import WARP, Device
 from tircost.space.rules.gpu.tiles import LANE_COLUMNS, LANE_ROWS, Tile, fitting_tiles
 
 _MENU, _ALIKE = 40, 3  # The most tiles in the menu, and of those with one shape.
-
 _SCHEDULERS = 4  # Of a multiprocessor. Each has its own tensor core, so it takes four warps to use them all.
-_SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 128, 40
-_LATENCY, _BARRIERS, _LAUNCH = 700, 80, 4000  # Cycles.
-_COPY_INSTRUCTIONS, _LOADS_AT_ONCE = 8, 8  # For each load of an operand, and of a thread's loads.
-_MOST_PRODUCTS_PER_CYCLE = 1000  # Hopper and later reach their peaks only with instructions of their own.
-_BLOCK_START = 100
-_UNHIDDEN = 0.2  # The share of the other units' time that does not overlap with the busiest one's.
+_SHARED_BYTES_PER_CYCLE = 128
+_LOADS_AT_ONCE = 8  # Of a thread.
+_MOST_WARP_PRODUCTS = (
+    1300  # In a cycle. Hopper and later reach their peaks only with instructions of their own.
+)
+
+
+class Prices(NamedTuple):
+    """In cycles, for the tiles of one instruction."""
+
+    products: float  # For each that they take at the card's peak.
+    copy: float  # To issue one load of an operand, with its address.
+    shared: float  # For each that shared memory takes at its peak.
+    fetched_kib: float
+    written_kib: float
+    latency: float  # Of a fetch.
+    barriers: float  # Of a step.
+    block: float
+    launch: float
+    partial_kib: float  # Of a split sum's parts, for each multiprocessor.
+    unhidden: float  # The share of the other units' time that does not overlap with the busiest one's.
+
+
+PRICES = {
+    "fma": Prices(1.2, 8, 1, 25, 25, 700, 80, 100, 3000, 50, 0.2),
+    "wmma": Prices(1.3, 8, 1, 25, 25, 700, 80, 100, 3000, 50, 0.2),
+    "wgmma": Prices(1, 8, 0.5, 16, 25, 700, 80, 100, 3000, 50, 0.1),
+}
 
 
 def _resident_blocks(tile: Tile, contraction: Contraction, device: Device) -> int:
@@ -32,9 +55,9 @@ def _products_per_cycle(tile: Tile, device: Device) -> float:
     """Of a multiprocessor."""
     card = device.card
     if tile.instruction == "fma":
-        return 0.85 * card.float_lanes_per_multiprocessor
+        return card.float_lanes_per_multiprocessor
     peak = card.peak("float16") * 1e6 / (2 * card.multiprocessors * card.peak_mhz)
-    return peak if tile.instruction == "wgmma" else min(peak, _MOST_PRODUCTS_PER_CYCLE)
+    return peak if tile.instruction == "wgmma" else min(peak, _MOST_WARP_PRODUCTS)
 
 
 def _loaded_bytes(tile: Tile) -> float:
@@ -44,61 +67,59 @@ def _loaded_bytes(tile: Tile) -> float:
     return 2 * tile.warps * (tile.warp_rows + tile.warp_columns / (4 if tile.instruction == "wgmma" else 1))
 
 
-def _wave_cycles(tile: Tile, contraction: Contraction, device: Device, blocks: int) -> float:
+def _wave_cycles(tile: Tile, contraction: Contraction, device: Device, blocks: int, price: Prices) -> float:
     """For a multiprocessor to run so many blocks side by side."""
     fetched = contraction.element_bytes * (tile.rows + tile.columns) * tile.depth
-    loaded = _loaded_bytes(tile) * tile.depth
     used = min(blocks * tile.warps / _SCHEDULERS, 1)
     left, right = contraction.left.width, contraction.right.width
     copies = (tile.rows / left + tile.columns / right) * tile.depth / WARP
     units = (
-        copies * _COPY_INSTRUCTIONS / (_SCHEDULERS * used),
-        tile.rows * tile.columns * tile.depth / (_products_per_cycle(tile, device) * used),
-        (fetched + loaded) / _SHARED_BYTES_PER_CYCLE,
-        fetched / _L2_BYTES_PER_CYCLE,
+        price.copy * copies / (_SCHEDULERS * used),
+        price.products * tile.rows * tile.columns * tile.depth / (_products_per_cycle(tile, device) * used),
+        price.shared * (fetched + _loaded_bytes(tile) * tile.depth) / _SHARED_BYTES_PER_CYCLE,
+        price.fetched_kib * fetched / 1024,
     )
-    busy = max(units) + _UNHIDDEN * (sum(units) - max(units))
+    busy = max(units) + price.unhidden * (sum(units) - max(units))
     # While one block waits for its operands or at a barrier, only another can work.
-    waiting = _LATENCY if tile.stages == 1 else max(_LATENCY / (tile.stages - 1) - busy, 0)
+    waiting = price.latency if tile.stages == 1 else max(price.latency / (tile.stages - 1) - busy, 0)
     if min(left, right) * contraction.element_bytes == 2:  # There is no cp.async of two bytes.
-        waiting = _LATENCY * ceil_div(int(copies), tile.warps * _LOADS_AT_ONCE)
-    idle = waiting + _BARRIERS
-    step = max(blocks * busy, busy + idle) + _UNHIDDEN * idle
-    writing = 4 * tile.rows * tile.columns / _L2_BYTES_PER_CYCLE
-    return tile.steps(contraction) * step + _LATENCY + (blocks + 1) / 2 * writing
+        waiting = price.latency * ceil_div(int(copies), tile.warps * _LOADS_AT_ONCE)
+    idle = waiting + price.barriers
+    step = max(blocks * busy, busy + idle) + price.unhidden * idle
+    writing = price.written_kib * 4 * tile.rows * tile.columns / 1024
+    return tile.steps(contraction) * step + price.latency + (blocks + 1) / 2 * writing
 
 
-def cycles(tile: Tile, contraction: Contraction, device: Device) -> float:
+def cycles(tile: Tile, contraction: Contraction, device: Device, price: Prices) -> float:
     card, batches = device.card, contraction.batches
     rows, columns = ceil_div(contraction.rows, tile.rows), ceil_div(contraction.columns, tile.columns)
     each = ceil_div(batches * rows * columns * tile.splits, card.multiprocessors)
     resident = _resident_blocks(tile, contraction, device)
     waves, rest = divmod(each, resident)
-    total = each * _BLOCK_START + waves * _wave_cycles(tile, contraction, device, resident)
+    total = each * price.block + waves * _wave_cycles(tile, contraction, device, resident, price)
     if rest:
-        total += _wave_cycles(tile, contraction, device, rest)
-    operands = (
-        contraction.element_bytes * batches * (contraction.rows + contraction.columns) * contraction.depth
-    )
+        total += _wave_cycles(tile, contraction, device, rest, price)
+    elements = batches * (contraction.rows + contraction.columns) * contraction.depth
     memory_rate = 1000 * card.bandwidth / card.mhz
-    memory = operands / memory_rate
-    total = _LAUNCH + max(total, memory) + _UNHIDDEN * min(total, memory)
+    memory = contraction.element_bytes * elements / memory_rate
+    total = price.launch + max(total, memory) + price.unhidden * min(total, memory)
     if tile.splits > 1:
         partial_sums = 4 * tile.splits * batches * contraction.rows * contraction.columns
-        is_cached = 2 * partial_sums < 1024 * card.l2_kib
-        rate = _L2_BYTES_PER_CYCLE * card.multiprocessors if is_cached else memory_rate
-        total += _LAUNCH + 2 * partial_sums / rate  # They are written, and read again.
+        total += price.launch + price.partial_kib * partial_sums / 1024 / card.multiprocessors
+        if 2 * partial_sums > 1024 * card.l2_kib:
+            total += 2 * partial_sums / memory_rate  # They are written, and read again.
     return total
 
 
 def tile_menu(contraction: Contraction, device: Device) -> Menu:
     """The cheapest tiles, with room left for other shapes than theirs."""
-    counted = sorted((cycles(tile, contraction, device), tile) for tile in fitting_tiles(contraction, device))
+    tiles = fitting_tiles(contraction, device)
+    counted = sorted((cycles(each, contraction, device, PRICES[each.instruction]), each) for each in tiles)
     odds: dict[Tile, float] = {}
     for count, tile in counted:
-        if (
-            len(odds) < _MENU
-            and sum((*each[:4], each.instruction) == (*tile[:4], tile.instruction) for each in odds) < _ALIKE
-        ):
+        alike = sum(each[:4] == tile[:4] and each.instruction == tile.instruction for each in odds)
+        if alike < _ALIKE:
             odds[tile] = (counted[0][0] / count) ** 4
+        if len(odds) == _MENU:
+            break
     return odds
