@@ -5,7 +5,7 @@ shared memory lie in panels whose rows have 128 bytes, with each row's eight vec
 `permuted_layout` does it. The registers and the descriptors are laid out as NVIDIA's PTX ISA says.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -125,7 +125,7 @@ def _first_fragment(sums: Any) -> Any:
 
 
 def _function(
-    buffers: list[tuple[tuple[int, ...], str, str]], updates: bool, body: Any, strided: bool
+    buffers: Sequence[tuple[tuple[int, ...], str, str]], updates: bool, body: Any, strided: bool
 ) -> Any:
     """It writes the last of the buffers, each of which is a shape, a dtype and a scope."""
     from tvm import tirx

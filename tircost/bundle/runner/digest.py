@@ -1,5 +1,5 @@
 """In a bundle, a copy of `tircost/verify/digest.py` takes this file's place."""
 
-from tircost.verify.digest import mismatch
+from tircost.verify.digest import digest_of_output, mismatch
 
-__all__ = ["mismatch"]
+__all__ = ["digest_of_output", "mismatch"]
