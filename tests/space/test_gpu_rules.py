@@ -74,6 +74,12 @@ def test_warpgroups_and_plain_multiply_adds_are_pipelined_and_right(spec, tile, 
     assert not re.search(r"W_ptr\[\w+\.x\]", source)
 
 
+def test_a_convolution_with_a_split_sum_fetches_whole_vectors(monkeypatch):
+    monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(64, 64, 2, 2, 64, 3, 16, "wmma"): 1.0})
+    source, _ = launch_plan.lower(guess("conv2d:1x7x7x288x64,dtype=float16").mod, A100, {})
+    assert "X_ptr, " in source and "X_ptr[" not in source
+
+
 @emulated
 def test_packed_weights_of_float32_are_fetched_in_vectors(monkeypatch):
     monkeypatch.setattr(tiling, "_packing_menu", lambda operand, *_: {not operand.is_windowed: 1.0})

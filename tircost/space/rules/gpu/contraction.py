@@ -150,7 +150,7 @@ def _joined(variables: list[Any], extents: list[int]) -> Any:
     return index
 
 
-def _map_axes(schedule: Any, block: Any, mapping: Callable[..., list[Any]]) -> None:
+def map_axes(schedule: Any, block: Any, mapping: Callable[..., list[Any]]) -> None:
     axes = schedule.get(block).iter_vars
     index_map = tirx.IndexMap.from_func(mapping, len(axes), index_dtype=dtype_of(axes[0].var))
     schedule.transform_block_layout(block, index_map)
@@ -173,7 +173,7 @@ class _Normalizer:
 
         parts = [stage.axes[at].parts[0].variable for at in self._order]
         if parts != list(range(len(stage.variables))):
-            _map_axes(schedule, stage.block, digits)
+            map_axes(schedule, stage.block, digits)
 
     def _joining(self, axes: list[int], wanted: list[list[int]]) -> Any:
         """An index map from these axes to one index for each group, or None if it would change nothing."""
@@ -197,13 +197,13 @@ class _Normalizer:
         joined = self._joining([at for at in self._order if any(at in group for group in wanted)], wanted)
         if joined is not None:
             schedule.transform_layout(self._stage.block, access, joined)
-            _map_axes(schedule, copy, joined)
+            map_axes(schedule, copy, joined)
         return copy
 
     def join_axes(self) -> None:
         joined = self._joining(self._order, self._groups.axes)
         if joined is not None:
-            _map_axes(self._schedule, self._stage.block, joined)
+            map_axes(self._schedule, self._stage.block, joined)
 
 
 def _inlinable_producer(schedule: Any, copy: Any) -> Any:

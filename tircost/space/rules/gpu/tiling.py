@@ -9,10 +9,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tvm import tirx
+
 from tircost.ir.attributes import ASYNC_COPY, ASYNC_STAGES
+from tircost.ir.walk import contains, variables_in
 from tircost.space.knobs import ceil_div, divisors
 from tircost.space.plan import Menu, menu
-from tircost.space.rules.gpu.contraction import Contraction, Operand
+from tircost.space.rules.gpu.contraction import Contraction, Operand, map_axes
 from tircost.space.rules.gpu.device import WARP, Device
 from tircost.space.rules.gpu.maps import leave_unrolling_to_nvcc, schedule_map, spread
 from tircost.space.rules.gpu.tile_cycles import tile_menu
@@ -58,6 +61,11 @@ def menus(contraction: Contraction, device: Device) -> dict[str, Menu]:
 
 def _moving_last(dimension: Any) -> Callable[..., list[Any]]:
     return lambda *place: [*place[:dimension], *place[dimension + 1 :], place[dimension]]
+
+
+def _divides_last_axis(block: Any) -> bool:
+    last = block.iter_vars[-1].var
+    return contains(block.body.value, tirx.FloorDiv, lambda quotient: last in variables_in(quotient))
 
 
 class TileScheduler(ABC):
@@ -178,15 +186,26 @@ class TileScheduler(ABC):
 
     def _place_fetch(self, fetch: Any, width: int, steps: Any) -> None:
         schedule = self.schedule
-        schedule.compute_at(fetch, steps)
-        *_, rows, columns = schedule.get_loops(fetch)
-        loops, vectors = [rows, columns], int(schedule.get(columns).extent) // self.contraction.widest
-        if width == self.contraction.widest and vectors < 8:
+        # In a pipeline, TVM may not see that a vector's lanes share their quotients, and then fetches lane by lane.
+        # It does if they have an axis of their own, and the block is simplified before it is lowered.
+        has_lanes = width > 1 and self.tile.stages > 1 and _divides_last_axis(schedule.get(fetch))
+        if has_lanes:
+            map_axes(schedule, fetch, lambda *place: [*place[:-1], place[-1] // width, place[-1] % width])
+        schedule.compute_at(fetch, steps, preserve_unit_loops=has_lanes)
+        *_, rows, vectors = schedule.get_loops(fetch)
+        if has_lanes:
+            *_, rows, vectors, lanes = schedule.get_loops(fetch)
+        elif width > 1:
+            vectors, lanes = schedule.split(vectors, [None, width])
+        if width > 1:
+            schedule.vectorize(lanes)
+        loops, count = [rows, vectors], int(schedule.get(vectors).extent)
+        if width == self.contraction.widest and count < 8:
             # Eight threads store at once. Rows that are this far apart cover all banks between them.
-            outer, far, near = schedule.split(rows, [None, 8 // vectors, vectors])
+            outer, far, near = schedule.split(rows, [None, 8 // count, count])
             schedule.reorder(near, far)
-            loops = [outer, near, far, columns]
-        turns = spread(schedule, loops, self.threads, width)
+            loops = [outer, near, far, vectors]
+        turns = spread(schedule, loops, self.threads)
         # A marked loop of one turn outlives simplifying, and then fails TVM's search for copies to do by DMA.
         if width > 1 and int(schedule.get(turns).extent) > 1:
             self._unroll(turns)

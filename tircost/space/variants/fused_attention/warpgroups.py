@@ -13,6 +13,7 @@ from tircost.space.variants.fused_attention.writer import VECTOR, Writer, extent
 from tuning_logs.wgmma import GROUP_WARPS, PANEL, ROWS, Product
 
 _STEP_KEYS = (128, 64)
+_DEEPEST_FOR_LONG_STEPS = 96  # At a depth of 128, the shorter step was an eighth faster on an H100.
 _MOST_SHARED_BYTES = 80 * 1024
 
 
@@ -23,9 +24,10 @@ def warpgroup_writer(attention: Attention, device: Device) -> Writer | None:
         return None
     if load_width([*a.batch, a.query, a.depth], -1, a.queries) != VECTOR:
         return None
-    # The longer step, unless the shorter one leaves an eighth fewer keys with their padding.
     longer, shorter = (ceil_div(extent(a.key), each) * each for each in _STEP_KEYS)
-    return _WarpgroupWriter(attention, 1, _STEP_KEYS[8 * shorter <= 7 * longer])
+    has_much_padding = 8 * shorter <= 7 * longer
+    is_deep = max(extent(a.depth), extent(a.width)) > _DEEPEST_FOR_LONG_STEPS
+    return _WarpgroupWriter(attention, 1, _STEP_KEYS[has_much_padding or is_deep])
 
 
 class _WarpgroupWriter(Writer):
