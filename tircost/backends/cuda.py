@@ -74,18 +74,13 @@ class CudaBackend(GpuBackend):
         return emulated_outputs
 
     def prepare_build(self, kernel: Any) -> Any:
-        from tvm import IRModule
-        from tvm.s_tir.transform import StmtSimplify
-
         from tircost.cuda_install import configure_compiler
-        from tircost.ir.attributes import uses_async_copy
         from tircost.ir.cuda_math import with_exact_math
         from tircost.ir.shared_loads import with_shared_loads
+        from tircost.ir.simple_fetches import with_simple_fetches
 
         configure_compiler()
-        if uses_async_copy(kernel):  # Its fetches then stay in vectors.
-            kernel = StmtSimplify()(IRModule({"main": kernel}))["main"]
-        return with_shared_loads(with_exact_math(kernel))
+        return with_shared_loads(with_exact_math(with_simple_fetches(kernel)))
 
 
 BACKEND = CudaBackend()
