@@ -34,8 +34,8 @@ from tuning_logs import intrinsics
 _MOST_REDUCTIONS = 24
 _LEAST_THREADS, _LEAST_SHARED_BYTES = 256, 18 * 1024  # Of a block. Some launches take so much on any card.
 _SMALL = 2**22  # Terms. Beside a contraction, a reduction of no more may run with a thread for each result.
-# Of a choice that the model may make with no trial. A tile's count of cycles is then within 6% of the least.
-_LEAST_ODDS = 0.8
+# Of a choice that the model may make with no trial. A tile's count of cycles is then within 19% of the least.
+_LEAST_ODDS = 0.5
 _SCHEDULERS: dict[str, type[tiling.TileScheduler]] = {
     "fma": ThreadScheduler,
     "wmma": WarpScheduler,
@@ -62,7 +62,7 @@ def _schedule_contraction(
 
 class _CautiousPlan(Plan):
     def guesses(self) -> list[Decisions]:
-        """The model has seen no timings of such schedules, so it is offered none that the rule thinks poor."""
+        """The model has seen such schedules on one card only, so it is offered none that the rule thinks poor."""
         return [each for each in super().guesses() if self.prior(each) >= math.log(_LEAST_ODDS)]
 
 
