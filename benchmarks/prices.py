@@ -1,7 +1,7 @@
 """Fits the prices in featurize/features/cpu_time.py or card_time.py to a corpus, and prints them for that file.
 
     prices.py tuning_logs/corpora/cpu
-    prices.py tuning_logs/corpora/h200 PUBLIC/a100-resnet34
+    prices.py tuning_logs/corpora/{h200,h100} PUBLIC/a100-resnet34
 
 Fast candidates weigh most, and large errors count linearly. A price that the corpus cannot tell stays as it is.
 """

@@ -1,6 +1,6 @@
 """Fits the prices in tircost/space/rules/gpu/tile_cycles.py to a log of our own GPU rules, and prints them.
 
-    tile_prices.py tuning_logs/corpora/h100 --test tuning_logs/corpora/h100-test
+    tile_prices.py tuning_logs/corpora/h100/rules --test tuning_logs/corpora/h100-test
 
 `top1` is the fastest record's time over that of the one with the fewest cycles, in the mean over kernels.
 """
