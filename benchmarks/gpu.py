@@ -19,6 +19,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tircost import kernels
 from tircost.bundle import export_bundle
+from tircost.space.rules.stock import Stock
 from tircost.space.space import Space
 from tuning_logs import intrinsics
 
@@ -49,7 +50,7 @@ def stock(mod: tvm.IRModule, count: int) -> int:
 
 
 def ours(mod: tvm.IRModule, count: int) -> int:
-    return len(list(islice(Space(mod, TARGET).random(Random(1)), count)))
+    return len(list(islice(Space(mod, TARGET, [Stock()]).random(Random(1)), count)))
 
 
 def sampling(count: int) -> None:
