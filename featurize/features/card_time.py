@@ -17,7 +17,7 @@ from featurize.tables import Column, Scope, Stores, ratio
 
 _FULL_RATE_LANES = 128
 # From Hopper on, the peak needs `wgmma` or its heirs. The instructions of one warp reach about this many a cycle.
-_MOST_WARP_PRODUCTS = 1300
+MOST_WARP_PRODUCTS = 1300
 _PRODUCTS_A_WORD = 128  # For each word of a thread's sums, in one call of a tensor intrinsic.
 _LOADS_IN_FLIGHT = 16
 _MOST_REGISTER_BYTES = 800
@@ -41,7 +41,7 @@ def is_rolled_fetch(s: Stores) -> Column:
 def tensor_cycles(s: Stores) -> Column:
     gpu = s.machine.gpu
     products = s.gpu_peak_tflops * (0.5e6 / gpu.multiprocessors / gpu.peak_mhz)
-    most = np.where(s.narrowest_bytes == 1, 2 * _MOST_WARP_PRODUCTS, _MOST_WARP_PRODUCTS)
+    most = np.where(s.narrowest_bytes == 1, 2 * MOST_WARP_PRODUCTS, MOST_WARP_PRODUCTS)
     return (
         s.tensor_products
         * SCHEDULERS

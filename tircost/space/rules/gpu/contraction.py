@@ -240,9 +240,8 @@ def _operand(
         if len(dimensions) == 1 and int(read.buffer.shape[dimensions[0]]) % _widest(stage) == 0:
             channels = dimensions[0]
     width = block_width(node, len(node.iter_vars) - 1)
-    if (
-        is_depth_last
-    ):  # In a pipeline, TVM gathers the lanes of a vector that goes on into another summed axis.
+    # In a pipeline, TVM gathers the lanes of a vector that goes on into another summed axis.
+    if is_depth_last:
         width = gcd(width, stage.extents[last])
     return Operand(copy, producer, is_depth_last, width, read.strides[last] == 1, is_windowed, channels)
 

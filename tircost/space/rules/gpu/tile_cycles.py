@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from featurize.features.card_time import MOST_WARP_PRODUCTS
+from featurize.features.nvcc import SCHEDULERS
 from tircost.space.knobs import ceil_div
 from tircost.space.plan import Menu
 from tircost.space.rules.gpu.contraction import Contraction
@@ -9,12 +11,8 @@ from tircost.space.rules.gpu.device import WARP, Device
 from tircost.space.rules.gpu.tiles import LANE_COLUMNS, LANE_ROWS, Tile, fitting_tiles
 
 _MENU, _ALIKE = 40, 3  # The most tiles in the menu, and of those with one shape.
-_SCHEDULERS = 4  # Of a multiprocessor. Each has its own tensor core, so it takes four warps to use them all.
 _SHARED_BYTES_PER_CYCLE = 128
 _LOADS_AT_ONCE = 8  # Of a thread.
-_MOST_WARP_PRODUCTS = (
-    1300  # In a cycle. Hopper and later reach their peaks only with instructions of their own.
-)
 
 
 class Prices(NamedTuple):
@@ -57,7 +55,7 @@ def _products_per_cycle(tile: Tile, device: Device) -> float:
     if tile.instruction == "fma":
         return card.float_lanes_per_multiprocessor
     peak = card.peak("float16") * 1e6 / (2 * card.multiprocessors * card.peak_mhz)
-    return peak if tile.instruction == "wgmma" else min(peak, _MOST_WARP_PRODUCTS)
+    return peak if tile.instruction == "wgmma" else min(peak, MOST_WARP_PRODUCTS)
 
 
 def _loaded_bytes(tile: Tile) -> float:
@@ -70,11 +68,11 @@ def _loaded_bytes(tile: Tile) -> float:
 def _wave_cycles(tile: Tile, contraction: Contraction, device: Device, blocks: int, price: Prices) -> float:
     """For a multiprocessor to run so many blocks side by side."""
     fetched = contraction.element_bytes * (tile.rows + tile.columns) * tile.depth
-    used = min(blocks * tile.warps / _SCHEDULERS, 1)
+    used = min(blocks * tile.warps / SCHEDULERS, 1)  # Each scheduler has its own tensor core.
     left, right = contraction.left.width, contraction.right.width
     copies = (tile.rows / left + tile.columns / right) * tile.depth / WARP
     units = (
-        price.copy * copies / (_SCHEDULERS * used),
+        price.copy * copies / (SCHEDULERS * used),
         price.products * tile.rows * tile.columns * tile.depth / (_products_per_cycle(tile, device) * used),
         price.shared * (fetched + _loaded_bytes(tile) * tile.depth) / _SHARED_BYTES_PER_CYCLE,
         price.fetched_kib * fetched / 1024,
