@@ -17,5 +17,8 @@ def __getattr__(name: str) -> object:
     try:
         return _load(name)
     finally:
+        if not gc.get_freeze_count():  # This makes them old at once, which three collections would do.
+            gc.freeze()
+            gc.unfreeze()
         if was_collecting:
             gc.enable()

@@ -1,8 +1,10 @@
 """What a build does and shows on its way to a library, and which library it keeps."""
 
+import gc
 import math
 import os
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -12,8 +14,11 @@ import tircost
 from tircost import frontends
 from tircost.compiler import library_builder
 from tircost.compiler.checks.harness import Harness
+from tircost.compiler.freed_memory import collecting_only_new_objects
 from tircost.compiler.tvm_warnings import without_tvm_warnings
+from tircost.frontends.operators.tensor import Tensor
 from tircost.graph.constant_folding import fold_constants
+from tircost.ir.tensors import bytes_of, repeated
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -92,3 +97,33 @@ def test_a_tuned_library_is_kept_only_if_the_whole_is_no_slower(
     assert math.isnan(result.seconds_before) and "untuned library was not built" in result.notes[0]
     later = tircost.tune_model(path, work_dir=tmp_path / "later", trials=0, cores=1)
     assert later.library.read_bytes() == libraries[is_kept]
+
+
+def test_a_build_collects_its_own_garbage_and_leaves_the_collector_as_it_was():
+    class Cycle:
+        def __init__(self):
+            self.own = self
+
+    older = weakref.ref(kept := Cycle())
+    with collecting_only_new_objects():
+        del kept
+        newer = weakref.ref(Cycle())
+    assert newer() is None and older() is not None and not gc.get_freeze_count()
+    gc.freeze()  # As a server does before it forks.
+    try:
+        with collecting_only_new_objects():
+            pass
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+
+
+def test_a_constant_shares_the_memory_of_a_file_but_not_of_an_array(tmp_path):
+    values = repeated(np.arange(7, dtype="float32"), (1000, 1000))
+    np.testing.assert_equal(values, np.resize(np.arange(7), (1000, 1000)))
+    values.tofile(tmp_path / "weights")
+    mapped = np.memmap(tmp_path / "weights", "float32", "c", shape=values.shape)
+    for array, is_shared in ((values, False), (mapped, True), (mapped[1:], False), (mapped.T, False)):
+        tensor = Tensor(array.shape, "float32", array).expr.value
+        np.testing.assert_equal(tensor.numpy(), array)
+        assert np.shares_memory(bytes_of(tensor), array) == is_shared

@@ -122,8 +122,11 @@ class CpuBackend(Backend):
         return with_roundings(with_libm_calls(kernel))
 
     def build_config(self, kernel: Any) -> dict[str, Any]:
-        # This keeps StorageRewrite from giving two buffers one place. LLVM would hold neither in registers.
-        return {"tirx.merge_static_smem": True}
+        return {
+            # This keeps StorageRewrite from giving two buffers one place. LLVM would hold neither in registers.
+            "tirx.merge_static_smem": True,
+            "tirx.disable_cse_tir": True,  # LLVM does the same in far less time.
+        }
 
     def tir_pipeline(self) -> str:
         from tircost.ir.cpu_lowering import PIPELINE

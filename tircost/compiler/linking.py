@@ -59,10 +59,10 @@ def _kernel_files(objects: Mapping[str, ObjectFile], folder: Path) -> list[str]:
     return [str(script), *sorted({str(each.path) for each in objects.values()})]
 
 
-def link_kernels(objects: Mapping[str, ObjectFile], path: Path) -> None:
-    """A library of these kernels alone, by name."""
+def link_kernels(objects: Mapping[str, ObjectFile], source: Path, path: Path) -> None:
+    """A library of these kernels, by name, and of one file of C++."""
     with scratch_folder() as folder:
-        cc.create_shared(str(path), _kernel_files(objects, folder))
+        cc.create_shared(str(path), [*_kernel_files(objects, folder), str(source)])
 
 
 def link_objects(executable: Any, stand_ins: StandIns, objects: Mapping[str, ObjectFile], path: Path) -> None:

@@ -26,6 +26,7 @@ from tircost.compiler import building, library
 from tircost.compiler.checks import verdicts
 from tircost.compiler.checks.harness import Harness
 from tircost.compiler.checks.reference import ReferenceRefused, ReferenceRunner
+from tircost.compiler.freed_memory import collecting_only_new_objects
 from tircost.compiler.fused_network import FusedNetwork
 from tircost.compiler.library_builder import Library, LibraryBuilder, stopped_by
 from tircost.compiler.library_cache import LibraryCache
@@ -177,6 +178,7 @@ def _result(
     )
 
 
+@collecting_only_new_objects()
 def tune_model(
     path: Any,
     target: Any = "native",

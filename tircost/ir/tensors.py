@@ -1,6 +1,7 @@
 """The tensors that are a module's constants, as memory."""
 
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,6 +61,27 @@ def copied(array: np.ndarray) -> Any:
     if array.nbytes < _HUGE_PAGE_BYTES or not _element_bytes(array.dtype.name):
         return tvm.runtime.tensor(np.asarray(array, order="C"))
     return _copied_as(array, array.dtype.name)
+
+
+def shared(array: np.ndarray) -> Any:
+    """The same for an array that nothing will change. It is copied only if a tensor cannot lie where it does."""
+    is_fit = array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0
+    if not is_fit or array.nbytes < _HUGE_PAGE_BYTES or not _element_bytes(array.dtype.name):
+        return copied(array)
+    return tensor_over(array.reshape(-1).view("uint8"), array.shape, array.dtype.name)
+
+
+def is_mapped(array: np.ndarray) -> bool:
+    """Whether it is a view of a file."""
+    return is_mapped(array.base) if isinstance(array.base, np.ndarray) else isinstance(array.base, mmap.mmap)
+
+
+def repeated(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """As `np.resize` of a flat array, in memory that `shared` takes."""
+    flat = aligned_bytes(math.prod(shape) * values.itemsize).view(values.dtype)
+    for start in range(0, len(flat), max(len(values), 1)):
+        flat[start : start + len(values)] = values[: len(flat) - start]
+    return flat.reshape(shape)
 
 
 def transposed(tensor: Any, axes: Sequence[int] | None) -> Any:

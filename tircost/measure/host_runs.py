@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ _PROBE_SLOWDOWN = 100  # The probe tests each step, and does one at a time.
 _FIRST_PLACES = 16
 _GROWTH = 4, 64  # The least and the most, from one sample to the next that is tried.
 _OVERDRAFT = 1.5
+_KEPT_PACKINGS = 16
 _FROM_LIBM = ("erf", "atan", "atan2", "asin", "acos", "asinh", "acosh", "atanh", "hypot", "log1p", "tan")
 
 Rewrite = Callable[[tirx.PrimFunc], tirx.PrimFunc]
@@ -62,9 +63,14 @@ def built_for_host(program: tvm.IRModule, level: int) -> Any:
     return compile_kernel(tvm.IRModule({"main": func.with_body(body)}), _host(level), checked=False)["main"]
 
 
+@lru_cache(_KEPT_PACKINGS)
+def _packing(key: tvm_ffi.StructuralKey) -> Any:
+    return built_for_host(on_host(key.key), 0)  # LLVM's passes would take longer than they save.
+
+
 def compiled_packing(parts: weights.Split) -> Any:
-    """The part of a program that runs once. LLVM's passes would take longer than they save."""
-    return built_for_host(on_host(parts.once), 0)
+    """The part of a program that runs once. Kernels that differ only in their epilogues share it."""
+    return _packing(tvm_ffi.StructuralKey(parts.once))
 
 
 def _level_for(program: tvm.IRModule, flops: float) -> int:
@@ -84,11 +90,12 @@ class _Program:
         as_written: bool,
         level: int | None = None,
         last_step: Rewrite | None = None,
+        arguments: Arguments | None = None,
     ) -> None:
         self._program, self._flops, self._as_written = program, flops, as_written
         self._last_step = last_step
         self._level = _level_for(program, flops) if level is None else level
-        self._arguments = Arguments(tvm.cpu())
+        self._arguments = arguments or Arguments(tvm.cpu())
 
     def _for_host(self, program: tvm.IRModule) -> tvm.IRModule:
         """The caller has done this, unless a slice needs the threads: its imports take a worker 0.3 s."""
@@ -182,15 +189,22 @@ class PlainKernel:
     """The unscheduled kernel, and its probe. Calling it answers a reference's requests."""
 
     def __init__(
-        self, kernel: tvm.IRModule, flops: float, rounding: Rounding, last_step: Rewrite | None = None
+        self,
+        kernel: tvm.IRModule,
+        flops: float,
+        rounding: Rounding,
+        last_step: Rewrite | None = None,
+        arguments: Arguments | None = None,
     ) -> None:
-        """`last_step` rewrites the kernel just before it is built."""
-        self._last_step = last_step
+        """`last_step` rewrites the kernel just before it is built. `arguments` may serve another program too."""
+        self._last_step, self._arguments = last_step, arguments
         self._kernel, self._flops, self._rounding = on_host(kernel), flops, rounding
 
     @cached_property
     def _plain(self) -> _Program:
-        return _Program(self._kernel, self._flops, as_written=False, last_step=self._last_step)
+        return _Program(
+            self._kernel, self._flops, as_written=False, last_step=self._last_step, arguments=self._arguments
+        )
 
     @cached_property
     def _probe(self) -> _Program:

@@ -12,7 +12,7 @@ from tvm import tirx
 
 from tircost.ir.attributes import layout_free_buffers
 from tircost.ir.expressions import intrinsic_name, summand
-from tircost.ir.tensors import copied
+from tircost.ir.tensors import repeated, shared
 from tircost.kernels.arrays import make_arrays
 from tircost.kernels.inputs import Flow, Plan
 from tircost.verify.integer_widths import widened
@@ -119,7 +119,7 @@ class InputSet(NamedTuple):
             values = (values * (1 + self.nudge * signs)).astype(entry["dtype"])
         if entry["shape"] is None:
             return values.item()
-        values = np.resize(values, entry["shape"])
+        values = repeated(values, entry["shape"])
         if count and (entry.get("scales") or entry.get("planted")):
             _make_extreme(values, entry, np.random.default_rng(seed))
         return values
@@ -142,7 +142,7 @@ class Arguments:
             value = inputs.array(position)
             if entry["shape"] is not None:
                 value = (
-                    copied(value) if self._device == tvm.cpu() else tvm.runtime.tensor(value, self._device)
+                    shared(value) if self._device == tvm.cpu() else tvm.runtime.tensor(value, self._device)
                 )
             self._last[position] = recipe, value
         return value

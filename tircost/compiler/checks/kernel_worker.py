@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import tvm
 
-from tircost.compiler.freed_memory import give_back_memory
+from tircost.compiler.checks import dirty_scratch
+from tircost.compiler.freed_memory import WORTH_GIVING_BACK, give_back_memory
 from tircost.graph.ieee import strict_kernel
 from tircost.ir import weights
 from tircost.ir.tensors import copied
@@ -23,7 +24,7 @@ from tircost.measure.host_runs import PlainKernel, compiled_packing, schedule_ou
 from tircost.measure.measurer import QUICK_FLOPS
 from tircost.measure.reference_runs import budgets
 from tircost.targets import cores_of
-from tircost.verify.inputs import Arguments, InputSet
+from tircost.verify.inputs import Arguments
 from tircost.verify.reference import Reference, Request, Rounding
 from tircost.verify.verdict import Verdict
 
@@ -37,17 +38,12 @@ class Compiled(NamedTuple):
     is_strict: bool  # Whether it keeps IEEE's rules. The unscheduled kernel then has to as well.
 
 
-@cache
-def _module(library: Path) -> Any:
-    return tvm.runtime.load_module(str(library))
-
-
 def _whole(program: tvm.IRModule, compiled: Compiled) -> Callable[..., Any]:
     """A function of the kernel's own arguments."""
-    function = _module(compiled.library)[compiled.name]
+    function = dirty_scratch.kernel(compiled.library, compiled.name)
     parts = weights.split(program) if compiled.is_prepacked else None
     if parts is None:
-        return function  # type: ignore[no-any-return]
+        return function
     once, shapes = compiled_packing(parts), signature(parts.once)[len(parts.weights) :]
     packed_from: list[Any] = []
     prepared: list[Any] = []
@@ -63,11 +59,6 @@ def _whole(program: tvm.IRModule, compiled: Compiled) -> Callable[..., Any]:
     return both
 
 
-def _outputs(function: Callable[..., Any], sets: list[InputSet]) -> list[list[np.ndarray]]:
-    arguments = Arguments(tvm.cpu())
-    return [kernel_runner.outputs_of(function, inputs, arguments) for inputs in sets]
-
-
 def _with_dirty_scratch(context: MeasureContext, program: tvm.IRModule) -> Any:
     """As in `recheck_with_dirty_scratch`. It is empty if there is nothing to compare."""
     dirty = with_dirty_scratch(on_host(program)) if context.flops <= QUICK_FLOPS else None
@@ -79,16 +70,18 @@ def _verdict(
     context: MeasureContext, rounding: Rounding, program: tvm.IRModule, compiled: Compiled | None
 ) -> Verdict | None:
     rewrite = (lambda func: strict_kernel(func, on_cpu=True)) if compiled and compiled.is_strict else None
-    plain = PlainKernel(context.mod, context.flops, rounding, rewrite)
+    arguments = Arguments(tvm.cpu())
+    plain = PlainKernel(context.mod, context.flops, rounding, rewrite, arguments)
     reference = Reference(context.mod, context.target, context.input_sets, budgets(context), rounding)
     reference.prepare(plain)
     if compiled is None:
         function = compile_kernel(program, context.target, checked=False)["main"]
+        if reference.difference(_with_dirty_scratch(context, program), plain):
+            return None
     else:
         function = _whole(program, compiled)
-    if reference.difference(_outputs(function, context.input_sets), plain):
-        return None
-    return None if reference.difference(_with_dirty_scratch(context, program), plain) else matching(reference)
+    outputs = [kernel_runner.outputs_of(function, inputs, arguments) for inputs in context.input_sets]
+    return None if reference.difference(outputs, plain) else matching(reference)
 
 
 def verdict_if_right(
@@ -97,8 +90,10 @@ def verdict_if_right(
     """The process ends if the program differs, or if anything fails: it may have written anywhere."""
     kernel_runner.silence()
     kernel_runner.set_threads(cores_of(context.target))
+    before = psutil.Process().memory_info().rss
     with suppress(Exception):  # TVM fails with errors of many types.
         if verdict := _verdict(context, rounding, program, compiled):
-            give_back_memory()
+            if psutil.Process().memory_info().rss > before + WORTH_GIVING_BACK:
+                give_back_memory()
             return verdict
     os._exit(1)

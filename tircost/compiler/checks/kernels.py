@@ -14,8 +14,8 @@ import tvm
 
 from _tircost_base.progress import progress
 from _tircost_base.workers import PRELOADED, map_unordered
-from tircost.compiler import building, linking
-from tircost.compiler.checks import kernel_worker
+from tircost.compiler import building
+from tircost.compiler.checks import dirty_scratch, kernel_worker
 from tircost.compiler.checks.kernel_worker import Compiled
 from tircost.compiler.objects import ObjectCompiler, has_separate_kernels, kernels_by_symbol
 from tircost.graph.ieee import is_strict
@@ -67,7 +67,7 @@ class KernelChecker:
         objects = self.compiler.try_to_compile(kernels)
         library = Path(tempfile.mkdtemp(dir=self.folder), "kernels.so")
         if objects:
-            linking.link_kernels(objects, library)
+            dirty_scratch.link(objects, library)
         found: dict[Task, list[Compiled | None]] = {}
         for symbol, kernel in kernels.items():
             is_prepacked = _is_prepacked(kernel, owners[symbol].schedule.mod)

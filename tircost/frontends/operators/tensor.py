@@ -17,7 +17,7 @@ from tvm import relax, te, tirx
 
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.graph import NotStatic, Size, Unsupported
-from tircost.ir.tensors import copied
+from tircost.ir.tensors import copied, is_mapped, shared
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -57,7 +57,10 @@ class Tensor:
     def _constant(self) -> Any:
         if self.dtype not in DTYPES:
             raise Unsupported(f"the type {self.dtype} is not supported")
-        return relax.const(copied(np.asarray(self.known)))
+        values = np.asarray(
+            self.known
+        )  # Unless it is a file's, it may be a tensor's that its owner will change.
+        return relax.const(shared(values) if is_mapped(values) else copied(values))
 
     @property
     def expr(self) -> Any:
