@@ -11,8 +11,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tircost.ir.expressions import all_constant, lane_count, operator_name
-from tircost.ir.walk import contains, nodes
+from tircost.ir.expressions import all_constant, is_constant, lane_count, operator_name
+from tircost.ir.walk import contains, nodes, substituted
 
 _HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10  # TVM makes a tile that has a short end far larger than it is.
 _REGISTER_BITS = 512
@@ -46,7 +46,30 @@ def _unless_prefetch(step: Any) -> Any:
     return tirx.Evaluate(tirx.const(0, "int32")) if operator_name(step.value) == "tirx.prefetch" else step
 
 
+def _end(access: Any) -> int | None:
+    """The place after the last that it touches, if that is a constant."""
+    (index,) = access.indices
+    if isinstance(index, tirx.Ramp) and all_constant([index.base, index.stride]) and int(index.stride) > 0:
+        return int(index.base) + int(index.stride) * (int(index.lanes) - 1) + 1
+    return int(index) + 1 if is_constant(index) else None
+
+
+def _shrunk(body: Any, buffer: Any) -> Any:
+    """A tile that has a short end may be left as large as all of the results, of which only the first are used."""
+    accesses = [each for each in nodes(body, tirx.BufferStore) if each.buffer.same_as(buffer)]
+    accesses += [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
+    ends = [_end(each) for each in accesses if len(each.indices) == 1]
+    is_only_accessed = sum(map(buffer.same_as, nodes(body, tvm.ir.Var))) == len(ends) + 1
+    if None in ends or not ends or not is_only_accessed or contains(body, tvm.ir.Call, lambda call: operator_name(call) == "tirx.address_of" and call.args[0].source.same_as(buffer)):
+        return body
+    small = tirx.decl_buffer([max(ends)], buffer.dtype, buffer.name, scope=buffer.scope())
+    return substituted(body, {buffer: small})
+
+
 def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    for each in nodes(func.body, tirx.AllocBuffer):
+        if _bytes(each.buffer) > _MOST_BYTES:
+            func = func.with_body(_shrunk(func.body, each.buffer))
     on_heap = {
         each.buffer for each in nodes(func.body, tirx.AllocBuffer) if _bytes(each.buffer) >= _HEAP_BYTES
     }

@@ -31,7 +31,7 @@ from tircost.space.sketch import Rule
 
 _METHODS = 20
 _ALIKE = 7  # The most methods that have the same axes. Two at most are also as wide.
-_UNSHARED = 1.06  # The cost of rows that cannot be cut into bands for an earlier reduction.
+_UNSHARED = 1.06  # The cost of rows that cannot be cut into bands that two contractions share.
 _SPILL_CYCLES_PER_BYTE = 0.25  # To write two buffers beyond the l2 cache, and to read them back.
 _CYCLES_A_READ = 0.7  # Where one result is summed at a time.
 _MOST_REDUCTIONS = 24
@@ -41,15 +41,16 @@ _SHORT_ROW_VECTORS = 24  # Of float32.
 
 def _with_spill_cost(cycles: float, method: Any, reduction: Reduction, facts: Machine) -> float:
     """A method costs more if an earlier contraction cannot make its operand a band of rows at a time."""
+    stage, is_tile = reduction.normal, isinstance(method, register_tiles.Tile)
+    has_rows = is_tile and method.row is not None
+    is_ragged = has_rows and stage.extents[method.row] % method.rows
+    if is_ragged and (reduction.leads or reduction.follows):
+        cycles *= _UNSHARED
     if not reduction.follows:
         return cycles
-    stage, is_tile = reduction.normal, isinstance(method, register_tiles.Tile)
     operand = max(stage.reads, key=lambda read: read.size)
-    if is_tile and method.row is not None:
-        if stage.extents[method.row] % method.rows:
-            cycles *= _UNSHARED
-        elif operand.strides[method.lane] == 0:
-            return cycles
+    if has_rows and not is_ragged and operand.strides[method.lane] == 0:
+        return cycles
     batches = prod(stage.extents[at] for at in stage.spatial if all(read.strides[at] for read in stage.reads))
     size = operand.size * operand.width
     return cycles + size * _SPILL_CYCLES_PER_BYTE if size > batches * facts.l2_bytes else cycles

@@ -22,14 +22,19 @@ def _epilogue(schedule: Any, stage: Stage, stages: list[Stage]) -> Any:
     return user.block if is_legal(schedule, merge) else None
 
 
-def _follows_a_contraction(stage: Stage, stages: list[Stage]) -> bool:
+def _contraction_before(stage: Stage, stages: list[Stage]) -> Stage | None:
+    """The one from which a reduction's largest operand comes."""
     sources = {max(stage.reads, key=lambda read: read.size).buffer}
     for earlier in reversed(stages[: stages.index(stage)]):
         if earlier.write.buffer in sources:
-            if earlier.summed and len(earlier.reads) > 1:
-                return True
+            if _is_contraction(earlier):
+                return earlier
             sources |= {read.buffer for read in earlier.reads}
-    return False
+    return None
+
+
+def _is_contraction(stage: Stage) -> bool:
+    return bool(stage.summed) and len(stage.reads) > 1
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Reduction:
     makers: dict[Any, Any]  # For operands that a map makes for it alone, that map's block.
     epilogue: Any  # The block that is merged into the writing out of its sums, if there is one.
     follows: bool  # Whether its largest operand comes from another contraction, as attention's weights do.
+    leads: bool  # Whether it is such another contraction.
 
     @classmethod
     def of(cls, schedule: Any, stage: Stage, stages: list[Stage]) -> Self:
@@ -72,7 +78,8 @@ class Reduction:
             weights,
             makers,
             epilogue,
-            _follows_a_contraction(stage, stages),
+            follows=_contraction_before(stage, stages) is not None,
+            leads=any(_contraction_before(each, stages) is stage for each in filter(_is_contraction, stages)),
         )
 
     def is_weight(self, read: Access) -> bool:
