@@ -5,7 +5,7 @@ and every builder does. That takes half a minute, most of it in `inspect.stack()
 intrinsics from the user's cache, and stands in for the package so that TVM finds it imported already.
 
 TVM has no intrinsics for bfloat16 on tensor cores, so `load` adds those, made by TVM's own generators.
-It also adds those of `wgmma.py`.
+It also adds those of `tensor_cores`.
 """
 
 import contextlib
@@ -27,7 +27,8 @@ import orjson
 from _tircost_base import cache_folder
 from _tircost_base.files import cache_dir, replacing
 from _tircost_base.install import require_tvm, tvm_build
-from tuning_logs import targets, wgmma
+from tuning_logs import targets
+from tuning_logs.tensor_cores import mma, wgmma
 
 __all__ = ["load"]
 
@@ -67,7 +68,8 @@ def load(target: Any = None) -> None:
     require_tvm()
     _load_package()
     _load_bfloat16()
-    _load_wgmma()
+    if target is None or "cuda" in str(target):
+        _load_tensor_cores()
     _mend_vnni()
     if "riscv" in str(target):
         _load_riscv(targets.text(targets.export(target)))
@@ -96,10 +98,10 @@ def _load_bfloat16() -> None:
 
 
 @cache
-def _load_wgmma() -> None:
+def _load_tensor_cores() -> None:
     from tvm.s_tir import TensorIntrin
 
-    for name, description, implementation in wgmma.intrinsics():
+    for name, description, implementation in (*mma.intrinsics(), *wgmma.intrinsics()):
         TensorIntrin.register(name, description, implementation, True)
 
 

@@ -45,7 +45,7 @@ def tensor_cycles(s: Stores) -> Column:
     return (
         s.tensor_products
         * SCHEDULERS
-        / np.maximum(np.where(s.by_warpgroup, products, np.minimum(products, most)), 1)
+        / np.maximum(np.where(s.by_warpgroup > 0, products, np.minimum(products, most)), 1)
     )
 
 
@@ -98,7 +98,7 @@ Stores.formulas.update(
     conditions=lambda s: s.guards + s.selects / s.lanes * ~s.selects_fold,
     # A thread waits for what it fetches, since it has to store it. With `cp.async` it goes on.
     awaited_fetch=lambda s: s.is_fetch & ~s.is_async,
-    is_swizzled=lambda s: kernel_largest(s, s.by_warpgroup) > 0,
+    is_swizzled=lambda s: kernel_largest(s, s.multiplies_shared) > 0,
     fetch_runs=lambda s: s.is_rolled_fetch * s.awaited_fetch * s.steps / s.body_copies,
     direct_rounds=lambda s: s.reads_global * ~s.is_fetch * s.body_runs / s.partial_copies,
     asked_sectors=lambda s: s.total(s.accesses.asked_sectors * (s.accesses.reads > 0)),
@@ -128,7 +128,7 @@ _COUNTS: dict[str, Callable[[Stores], Column]] = {
     "shared_requests": lambda s: s.total(s.accesses.warp_requests * (s.accesses.space == Scope.SHARED)),
     "shared_rounds": lambda s: s.reads_shared * s.body_runs / s.partial_copies,
     "turns": lambda s: s.total(s.accesses.warp_turns),
-    "read_turns": lambda s: s.total(s.accesses.warp_turns) * ~s.is_fetch * ~s.by_warpgroup,
+    "read_turns": lambda s: s.total(s.accesses.warp_turns) * ~s.is_fetch * (s.by_warpgroup == 0),
     # Local memory.
     "local_moves": lambda s: s.memory_local_moves,
     "local_rounds": lambda s: (

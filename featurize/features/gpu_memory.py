@@ -27,8 +27,8 @@ def warp_sectors(a: Accesses) -> Column:
 
 
 @Stores.derived
-def by_warpgroup(s: Stores) -> Column:
-    """Whether it is a `wgmma`, the one product of floats that reads its operands from shared memory."""
+def multiplies_shared(s: Stores) -> Column:
+    """Whether it is one of tircost's products that read their operands from shared memory, where they are swizzled."""
     return (s.tensorized > 0) & (s.float_mad > 0) & (s.total(s.accesses.space == Scope.SHARED) > 0)
 
 
@@ -37,9 +37,9 @@ def by_warpgroup(s: Stores) -> Column:
 def bank_conflicts(a: Accesses) -> Column:
     """The most words that one request of the first 32 threads asks of one bank of shared memory."""
     ways = a.warp_spread * (a.space == Scope.SHARED)
-    # A tensor intrinsic reads eight rows of its tile at once. Those of `wgmma` are swizzled.
+    # A tensor intrinsic reads eight rows of its tile at once.
     pitch = (a.tile_pitch * a.element_bytes).clip(16, 2**30).astype(np.int64)
-    by_rows = np.where(a.of(a.stores.by_warpgroup), 1.0, np.minimum(pitch & -pitch, 128) / 16)
+    by_rows = np.where(a.of(a.stores.multiplies_shared), 1.0, np.minimum(pitch & -pitch, 128) / 16)
     return np.where(a.of(a.stores.tensorized > 0) & (a.space == Scope.SHARED), by_rows, ways)
 
 
@@ -65,7 +65,7 @@ def requests(a: Accesses) -> Column:
     s = a.stores
     bodies = a.of(s.executions_per_thread) / a.at(a.inside, a.operand_level) / a.of(a.virtual_copies[s.write])
     per_request = np.where(a.of(s.tensorized > 0), 16.0 * s.machine.warp, a.request_bytes)
-    is_right = a.of(s.by_warpgroup) & (a.operands == a.of(s.largest(a.operands)))
+    is_right = a.of(s.by_warpgroup > 0) & (a.operands == a.of(s.largest(a.operands)))
     sharers = np.where(is_right, _GROUP_WARPS, 1)
     return bodies * a.operands * a.element_bytes / per_request * a.directions / sharers
 

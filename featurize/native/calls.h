@@ -17,7 +17,7 @@ class Calls : public Recorder {
 
   // What the calls in the innermost block have been.
   struct Seen {
-    bool any = false, by_warp = false, opaque = false;
+    bool any = false, by_warp = false, by_warpgroup = false, opaque = false;
   };
 
   // The indices of a region, with a variable for each axis along which it extends.
@@ -49,6 +49,7 @@ class Calls : public Recorder {
     Store& made = begin_store();
     made.calls_out = made.tensorized = made.is_call = true;
     made.by_warp = seen_.by_warp;
+    made.by_warpgroup = seen_.by_warpgroup;
     made.opaque = seen_.opaque;
     access_regions(made, block);
   }
@@ -155,6 +156,8 @@ class Calls : public Recorder {
   Seen seen_;
 
  private:
+  static constexpr Int kFragmentElements = 16 * 16;
+
   // A matrix in a buffer: rows of consecutive elements, `pitch` apart.
   struct Tile {
     Pointer start;
@@ -192,13 +195,15 @@ class Calls : public Recorder {
   }
 
   // The first tile is written, and the others are read. Returns false if one is in no known buffer.
-  bool warp_store(std::initializer_list<Tile> tiles, double products = 0) {
+  bool warp_store(std::initializer_list<Tile> tiles, double products = 0, bool by_warpgroup = false) {
+    seen_.by_warpgroup |= by_warpgroup;
     if (is_tensorized(context_.block)) return true;
     if (!std::ranges::all_of(tiles, [](const Tile& tile) { return tile.start.buffer; })) return false;
     Scoped scope(*this);
     once_a_warp();
     Store& made = begin_store();
     made.calls_out = made.tensorized = made.is_call = made.by_warp = true;
+    made.by_warpgroup = by_warpgroup;
     for (const Tile& tile : tiles) access_tile(made, tile, &tile == tiles.begin());
     if (products) made.work.add_products(made.written()->is_float, products);
     return true;
@@ -219,16 +224,23 @@ class Calls : public Recorder {
     return {{pointer(data).buffer, form(offset)}, 1, elements, 0};
   }
 
-  // One warp's part of a function in tuning_logs/wgmma.py, whose name has its shape.
-  bool warpgroup_call(Nodes args) {
+  // One warp's part of a function in tuning_logs/tensor_cores, whose name has its instruction and its shape.
+  bool tensor_core_call(Nodes args) {
     std::string name(ir.string(args[0]));
+    bool by_warpgroup = name.starts_with("wgmma_");
+    const char* rest = name.c_str() + (by_warpgroup ? 2 : 0);
     int m, n, k;
-    bool stores = std::sscanf(name.c_str(), "wgmma_store_%4dx%4d", &m, &n) == 2;
-    if (!stores && std::sscanf(name.c_str(), "wgmma_%*[a-z]_%4dx%4dx%4d", &m, &n, &k) != 3) return false;
-    Tile sums{{pointer(args[1]).buffer, algebra_.scale(form(args[2]), m * m)}, 1, m * n, 0};
+    bool stores = std::sscanf(rest, "mma_store_%4dx%4d", &m, &n) == 2;
+    if (!stores && std::sscanf(rest, "mma_%*[a-z]_%4dx%4dx%4d", &m, &n, &k) != 3) return false;
+    Tile sums{{pointer(args[1]).buffer, algebra_.scale(form(args[2]), kFragmentElements)}, 1, m * n, 0};
     if (stores) return warp_store({{pointer(args[3]), m, n, number(args[4])}, sums});
     Tile left{pointer(args[3]), 1, m * k, 0}, right{pointer(args[4]), 1, k * n, 0};
-    return warp_store({sums, sums, left, right}, double(m) * n * k);
+    if (args.size() > 7) {  // It is told the pitch of each.
+      bool is_transposed = name.ends_with("_trans");
+      left = {left.start, m, k, number(args[5])};
+      right = {right.start, is_transposed ? n : k, is_transposed ? k : n, number(args[6])};
+    }
+    return warp_store({sums, sums, left, right}, double(m) * n * k, by_warpgroup);
   }
 
   bool warp_intrinsic(std::string_view name, Nodes args) {
@@ -263,7 +275,7 @@ class Calls : public Recorder {
       Int pitch = std::max(step(source.offset, context_.threads[kThreadX - kBlockX].variable), columns);
       return warp_store({registers(args[3], args[4], times(rows, columns)), {source, rows, columns, pitch}});
     }
-    if (name == "tirx.cuda.func_call" && args.size() == 6) return warpgroup_call(args);
+    if (name == "tirx.cuda.func_call" && args.size() >= 6) return tensor_core_call(args);
     if (name.starts_with("tirx.mma_fill") && args.size() == 3) {
       return warp_store({registers(args[1], args[2], times(number(args[0]), kWarp))});
     }

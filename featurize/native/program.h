@@ -180,6 +180,7 @@ struct Store {
   bool opaque = false;    // It calls something whose work is unknown.
   bool is_dot = false;    // It calls one of the instructions of which dot products are made.
   bool by_warp = false;   // The threads of a warp do it together.
+  bool by_warpgroup = false;  // It is a product by `wgmma`.
   bool is_raised = false;  // It stands for several stores, and its guards may let more iterations pass than theirs.
   int lost_guards = 0;    // Guards that differ between its copies, and are not in `guards`.
   Phase* phase = nullptr;

@@ -119,6 +119,7 @@ class Tabulator {
         {"exact", exact},
         {"untimed", store.untimed},
         {"tensorized", store.tensorized},
+        {"by_warpgroup", store.by_warpgroup},
         {"is_init", store.is_init},
         {"lanes", store.lanes},
         {"guards", std::ranges::count_if(store.guards, can_fail) + store.lost_guards},

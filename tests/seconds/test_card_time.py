@@ -76,8 +76,8 @@ def test_an_operand_that_the_l2_cache_cannot_hold_comes_again_for_each_wave():
 
 
 def test_tensor_cores_run_at_their_cards_rate(on_tensor_cores):
-    """The faster they are, the more the fetches count. On an H100, these took about 3.2 times the peak's time."""
-    for card, (least, most) in {"a100": (1, 2.4), "rtx3090": (1, 1.4), "h200": (2.5, 4)}.items():
+    """The faster they are, the more the fetches count. On an H100, wmma took 3.2 times the peak's time."""
+    for card, (least, most) in {"a100": (1, 1.8), "rtx3090": (1, 1.4), "h200": (2, 3.2)}.items():
         rows = featurize.extract(on_tensor_cores, card).groupby("candidate")[["card_ns", "peak_ns"]].sum()
         assert least < (rows.card_ns / rows.peak_ns).min() < most
 

@@ -74,6 +74,34 @@ def test_warpgroups_and_plain_multiply_adds_are_pipelined_and_right(spec, tile, 
     assert not re.search(r"W_ptr\[\w+\.x\]", source)
 
 
+@emulated
+@pytest.mark.parametrize(
+    ("spec", "tile"),
+    [
+        ("matmul:136x72x104,dtype=float16,then=bias+gelu+half", (128, 64, 2, 2, 32, 3, 1)),
+        ("batch_matmul:2x20x72x200,dtype=bfloat16,layout=nt", (16, 128, 1, 4, 64, 2, 2)),
+        ("conv2d:1x9x9x16x24,dtype=float16,then=relu", (64, 32, 4, 1, 64, 2, 1)),
+    ],
+)
+def test_swizzled_rows_are_read_rightly_and_take_no_more_room_than_was_counted(spec, tile, monkeypatch):
+    asked, tile = [], Tile(*tile, "mma")
+    monkeypatch.setattr(tiling, "tile_menu", lambda contraction, _: asked.append(contraction) or {tile: 1.0})
+    source, launches = assert_right(kernels.load(spec), guess(spec).mod, A100)
+    assert "ldmatrix" in source and "cp.async.cg" in source
+    assert max(each["shared_bytes"] for each in launches) == tile.shared_bytes(asked[0])
+
+
+@pytest.mark.parametrize(("layout", "tile"), [("nt", (32, 32, 2, 1, 32)), ("nn", (64, 128, 2, 2, 64))])
+def test_no_two_swizzled_rows_of_an_ldmatrix_use_one_bank(layout, tile, monkeypatch):
+    monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(*tile, 2, 1, "mma"): 1.0})
+    source, _ = launch_plan.lower(guess(f"matmul:128x128x128,dtype=float16,layout={layout}").mod, A100, {})
+    pitches = re.search(r"mma_swizzled\w+\(.*, (\d+), (\d+), \d+\);", source).groups()
+    keys = re.findall(r"address \^ threadIdx.x % 8 / \(\w+ % (\d+) \? 2 : 1\) \* 16", source)
+    for pitch, key in zip(map(int, pitches), map(int, keys), strict=True):
+        addresses = (2 * row * pitch ^ row // (2 if pitch % key else 1) * 16 for row in range(8))
+        assert len({each % 128 for each in addresses}) == 8
+
+
 def test_a_convolution_with_a_split_sum_fetches_whole_vectors(monkeypatch):
     monkeypatch.setattr(tiling, "tile_menu", lambda *_: {Tile(64, 64, 2, 2, 64, 3, 16, "wmma"): 1.0})
     source, _ = launch_plan.lower(guess("conv2d:1x7x7x288x64,dtype=float16").mod, A100, {})
@@ -109,16 +137,31 @@ def test_a_fault_of_wgmma_is_caught(right, wrong, monkeypatch):
         assert_right(kernels.load(spec), None, H100)
 
 
-def test_only_hopper_gets_wgmma_and_its_work_is_counted_lowered_too():
-    spec = "matmul:1024x1024x1024,dtype=float16"
+@pytest.mark.parametrize(
+    ("card", "rows", "instruction"),
+    [
+        *(("t4", 1024, "wmma"), ("a100", 1024, "mma"), ("l4", 1024, "mma"), ("b200", 1024, "mma")),
+        *(("h100", 1024, "wgmma"), ("h100", 16, "mma")),
+    ],
+)
+def test_a_card_gets_its_best_instruction_whose_work_is_counted_lowered_too(card, rows, instruction):
+    target = targets.resolve(card)
+    space = ours(kernels.load(f"matmul:{rows}x4096x4096,dtype=float16"), target)
+    first = space.first()[0]
+    assert space.sketches[0].chosen(first.point.decisions)["tile 0"].instruction == instruction
+    both = [
+        featurize.extract(each, target)
+        for each in (first.mod, [*featurize.stages(first.mod, target).values()][-1])
+    ]
+    for stores in both:
+        products = stores[(stores.float_mad > 0) & stores.tensorized]
+        assert (products.executions * products.float_mad).sum() == rows * 4096**2
+        assert products.worst_bank_conflicts.max() == (instruction != "wmma") and not stores.opaque.any()
+
+
+def test_wgmma_needs_the_architecture_that_runs_on_hopper_alone():
     plain = tvm.target.Target(dict(H100.export()) | {"arch": "sm_90"})
-    cards = H100, plain, A100, targets.resolve("b200")
-    assert ["wgmma" in guess(spec, each).mod.script() for each in cards] == [True, False, False, False]
-    program = guess(spec, H100).mod
-    for form in (program, list(featurize.stages(program, H100).values())[-1]):
-        stores = featurize.extract(form, H100)
-        assert (stores.executions * stores.float_mad).sum() == 1024**3
-        assert stores.worst_bank_conflicts[stores.float_mad > 0].max() == 1
+    assert "wgmma" not in guess("matmul:1024x1024x1024,dtype=float16", plain).mod.script()
 
 
 @emulated
@@ -209,7 +252,7 @@ def test_with_no_trial_the_model_is_offered_only_large_tiles_for_a_large_product
         return min(tile.rows * tile.columns for tile in (plan.chosen(each)["tile 0"] for each in points))
 
     every = [(at, 0, 0) for at in plan.knobs[0].options]
-    assert smallest(every) < 128 * 128 <= smallest(plan.guesses())
+    assert smallest(every) < 128 * 64 <= smallest(plan.guesses())
 
 
 def test_only_a_thin_product_splits_its_sum():
@@ -220,9 +263,9 @@ def test_only_a_thin_product_splits_its_sum():
     assert ["rfactor" in each for each in steps] == [True, False]
 
 
-def test_a_float16_trace_replays_with_stock_s_intrinsics_alone():
+def test_a_float16_trace_with_wmma_replays_with_stock_s_intrinsics_alone():
     spec = "conv2d:2x14x14x32x48,dtype=float16,groups=2,then=bias+relu"
-    best, replayed = guess(spec), tvm.s_tir.Schedule(kernels.load(spec))
+    best, replayed = guess(spec, T4), tvm.s_tir.Schedule(kernels.load(spec))
     steps = best.schedule.trace.as_json()
     tvm.s_tir.schedule.Trace.apply_json_to_schedule(steps, replayed)
     tvm.ir.assert_structural_equal(replayed.mod, best.mod)
@@ -242,7 +285,7 @@ def test_a_product_with_itself_summed_in_float16_gets_tensor_cores_from_variants
     form = forms(kernel, A100)[-1]
     assert form.variant == "float32-sums+distinct-operands"
     source, launches = assert_right(kernel, ours(form.mod).first()[0].mod, A100)
-    assert "wmma::mma_sync" in source and len(launches) == 1
+    assert re.search(r"mma[._]sync", source) and len(launches) == 1
 
 
 def attention_network(dtype, result):

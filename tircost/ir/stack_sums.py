@@ -60,7 +60,16 @@ def _shrunk(body: Any, buffer: Any) -> Any:
     accesses += [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
     ends = [_end(each) for each in accesses if len(each.indices) == 1]
     is_only_accessed = sum(map(buffer.same_as, nodes(body, tvm.ir.Var))) == len(ends) + 1
-    if None in ends or not ends or not is_only_accessed or contains(body, tvm.ir.Call, lambda call: operator_name(call) == "tirx.address_of" and call.args[0].source.same_as(buffer)):
+    if (
+        None in ends
+        or not ends
+        or not is_only_accessed
+        or contains(
+            body,
+            tvm.ir.Call,
+            lambda call: operator_name(call) == "tirx.address_of" and call.args[0].source.same_as(buffer),
+        )
+    ):
         return body
     small = tirx.decl_buffer([max(ends)], buffer.dtype, buffer.name, scope=buffer.scope())
     return substituted(body, {buffer: small})

@@ -1,6 +1,6 @@
 """Our rules for CUDA. They cut a chain of blocks into launches, and give each the schedule for its kind.
 
-- `contraction`, `tiles` and `tiling`: a product of matrices, by the instructions of `fma`, `wmma` or `wgmma`.
+- `contraction`, `tiles` and `tiling`: a product of matrices, by the instructions of `fma`, `wmma`, `mma` or `wgmma`.
 - `rows` and `columns`: reductions that read each element once.
 - `maps`: whatever is left between those.
 """
@@ -24,6 +24,7 @@ from tircost.space.rules.gpu.columns import Columns, reduces_columns
 from tircost.space.rules.gpu.device import Device, device_of
 from tircost.space.rules.gpu.fma import ThreadScheduler
 from tircost.space.rules.gpu.maps import schedule_map
+from tircost.space.rules.gpu.mma import SwizzledScheduler
 from tircost.space.rules.gpu.rows import Rows, reduces_rows, row_axes
 from tircost.space.rules.gpu.tiles import LANE_COLUMNS, LANE_ROWS
 from tircost.space.rules.gpu.wgmma import WarpgroupScheduler
@@ -39,6 +40,7 @@ _LEAST_ODDS = 0.5
 _SCHEDULERS: dict[str, type[tiling.TileScheduler]] = {
     "fma": ThreadScheduler,
     "wmma": WarpScheduler,
+    "mma": SwizzledScheduler,
     "wgmma": WarpgroupScheduler,
 }
 

@@ -34,6 +34,8 @@ class Prices(NamedTuple):
 PRICES = {
     "fma": Prices(1.5, 49, 1.2, 10, 64, 540, 110, 52, 2300, 8.4, 0.15),
     "wmma": Prices(1.2, 3.2, 0.62, 42, 40, 680, 51, 60, 2300, 90, 0.35),
+    # Not fitted, since no card has run it. Its fetch takes the 36% less that swizzled rows gained at most on an H100.
+    "mma": Prices(1.2, 3.2, 0.62, 27, 40, 680, 51, 60, 2300, 90, 0.35),
     "wgmma": Prices(0.87, 29, 0.11, 0.91, 58, 670, 81, 150, 1800, 110, 0.58),
 }
 

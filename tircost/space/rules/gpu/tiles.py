@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tircost.space.knobs import ceil_div
 from tircost.space.rules.gpu.contraction import Contraction
 from tircost.space.rules.gpu.device import WARP, Device
-from tuning_logs import wgmma
+from tuning_logs.tensor_cores import mma, wgmma
 
 FRAGMENT = 16  # The side of the square that one wmma call works on.
 # 16-bit elements left unused after each row in shared memory. The eight rows that a warp reads then share no bank.
@@ -36,6 +36,11 @@ _WMMA_SHAPES = [
     (32, 16, 2, 1),
     (16, 32, 1, 2),
     (16, 16, 1, 1),
+]
+_MMA_SHAPES = [
+    *(each for each in _WMMA_SHAPES if (each[0] // each[2], each[1] // each[3]) in mma.SHAPES),
+    (64, 32, 4, 1),
+    (32, 32, 2, 1),
 ]
 _WGMMA_SHAPES = [
     (rows, width, rows // wgmma.ROWS, 1) for rows in (64, 128, 192, 256) for width in wgmma.WIDTHS
@@ -68,6 +73,7 @@ _FMA_SHAPES = [
 _SPACES = {
     "fma": (_FMA_SHAPES, (32, 16, 8), (2, 3, 4)),
     "wmma": (_WMMA_SHAPES, (64, 32, 16), (2, 3, 4)),
+    "mma": (_MMA_SHAPES, (2 * mma.DEPTH, mma.DEPTH), (2, 3, 4)),
     "wgmma": (_WGMMA_SHAPES, (wgmma.PANEL,), (2, 3, 4, 6)),
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
@@ -98,6 +104,11 @@ class Tile(NamedTuple):
         return self.columns // self.column_warps
 
     @property
+    def is_swizzled(self) -> bool:
+        """Whether the operands' rows in shared memory are. Otherwise each is followed by a gap."""
+        return self.instruction in ("mma", "wgmma")
+
+    @property
     def registers(self) -> int:
         """Of a thread: the sums, the operands that are on their way, and addresses."""
         sums = self.warp_rows * self.warp_columns // WARP
@@ -112,7 +123,7 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, contraction: Contraction) -> int:
         """The sums of tensor cores leave through the memory that the operands had, 16 rows for each warp at a time."""
-        gap = 0 if self.instruction == "wgmma" else contraction.widest
+        gap = 0 if self.is_swizzled else contraction.widest
         left = self.rows * (self.depth + gap)
         right = self.depth * (self.columns + gap * (self.instruction == "wmma"))
         if contraction.right.is_depth_last:
@@ -147,9 +158,16 @@ def _tiles(instruction: str, contraction: Contraction, device: Device) -> Iterat
         )
 
 
+def _instructions(contraction: Contraction, device: Device) -> list[str]:
+    if contraction.dtype == "float32":
+        return ["fma"]
+    fills_a_warpgroup = device.has_warpgroups and contraction.rows >= wgmma.GROUP_WARPS * wgmma.ROWS
+    has_use_for_mma = device.card.has("cp.async") and not fills_a_warpgroup
+    return ["wmma", *["mma"] * has_use_for_mma, *["wgmma"] * device.has_warpgroups]
+
+
 def fitting_tiles(contraction: Contraction, device: Device) -> Iterator[Tile]:
-    on_tensor_cores = ("wmma", "wgmma") if device.has_warpgroups else ("wmma",)
-    for instruction in ("fma",) if contraction.dtype == "float32" else on_tensor_cores:
+    for instruction in _instructions(contraction, device):
         for tile in _tiles(instruction, contraction, device):
             threads = tile.warps * WARP
             if (

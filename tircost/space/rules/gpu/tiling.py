@@ -1,4 +1,4 @@
-"""The schedule of a contraction, as far as `fma.py`, `wmma.py` and `wgmma.py` share it.
+"""The schedule of a contraction, as far as `fma.py`, `wmma.py`, `mma.py` and `wgmma.py` share it.
 
 A block fetches slices of both operands into shared memory, some steps ahead of their use. Each warp keeps its
 part of the sums in registers. Those of tensor cores go through shared memory to the epilogue.
@@ -200,7 +200,7 @@ class TileScheduler(ABC):
         if width > 1:
             schedule.vectorize(lanes)
         loops, count = [rows, vectors], int(schedule.get(vectors).extent)
-        if width == self.contraction.widest and count < 8:
+        if width == self.contraction.widest and count < 8 and not self.tile.is_swizzled:
             # Eight threads store at once. Rows that are this far apart cover all banks between them.
             outer, far, near = schedule.split(rows, [None, 8 // count, count])
             schedule.reorder(near, far)

@@ -9,7 +9,7 @@ from typing import Any
 from tircost.space.rules.gpu.tiles import ROW_GAP
 from tircost.space.rules.gpu.tiling import SHARED, Fetch, TileScheduler
 from tuning_logs.intrinsics import wmma_names
-from tuning_logs.wgmma import PANEL, ROWS, Product, store_name
+from tuning_logs.tensor_cores.wgmma import PANEL, ROWS, Product, store_name
 
 
 def _in_panels(*place: Any) -> list[Any]:

@@ -13,7 +13,9 @@ class WarpScheduler(TileScheduler):
         schedule = self.schedule
         names = wmma_names(self.contraction.dtype, self.contraction.right.is_depth_last)
         warp, steps, substeps, square = self._tile_loops()
-        stored_square = self._write_back(warp)
+        stored_square = self._write_back(
+            warp, has_own_axis=self.tile.row_warps > 1 and self.tile.warp_rows > FRAGMENT
+        )
         for fetch in (left, right):
             self._place_fetch(*fetch, steps)
             schedule.storage_align(fetch.block, 0, -2, 2 * ROW_GAP, ROW_GAP)
@@ -31,11 +33,14 @@ class WarpScheduler(TileScheduler):
             schedule.tensorize(left_square, names.left)
             schedule.tensorize(right_square, names.right)
             schedule.tensorize(square[-1], names.product)
-            store = schedule.blockize(stored_square)
-            schedule.tensorize(store, names.store)
-            schedule.storage_align(store, 0, -2, 2 * ROW_GAP, ROW_GAP)
+            self._store_by(names.store, stored_square)
 
         return tensorize
+
+    def _store_by(self, intrinsic: str, square: Any) -> None:
+        store = self.schedule.blockize(square)
+        self.schedule.tensorize(store, intrinsic)
+        self.schedule.storage_align(store, 0, -2, 2 * ROW_GAP, ROW_GAP)
 
     def _tile_loops(self) -> tuple[Any, Any, Any, list[Any]]:
         """The innermost loop over warps, the two over the depth, and those over and inside a warp's fragments."""
@@ -54,11 +59,12 @@ class WarpScheduler(TileScheduler):
         height = self.tile.warp_rows
         return [*outer, row // height, row % height // FRAGMENT, row % FRAGMENT, column]
 
-    def _write_back(self, warp: Any) -> Any:
-        """The sums leave a row of fragments at a time. Returns the first loop inside the store of one."""
-        schedule, tile = self.schedule, self.tile
-        # Lowering allocates only the row in use if the buffer has a dimension for it.
-        has_own_axis = tile.row_warps > 1 and tile.warp_rows > FRAGMENT
+    def _write_back(self, warp: Any, has_own_axis: bool) -> Any:
+        """The sums leave a row of fragments at a time. Returns the first loop inside the store of one.
+
+        With several warps, lowering allocates only the row in use if the buffer `has_own_axis` for it.
+        """
+        schedule = self.schedule
         copy = schedule.cache_write(self.block, 0, SHARED)
         if has_own_axis:
             # This copy undoes the layout for whole tiles. Left to the crop, that would lose its test of the row.

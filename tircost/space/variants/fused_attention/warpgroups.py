@@ -10,7 +10,7 @@ from tircost.space.rules.gpu.tiles import FRAGMENT
 from tircost.space.rules.gpu.vectors import load_width
 from tircost.space.variants.fused_attention.matching import Attention
 from tircost.space.variants.fused_attention.writer import VECTOR, Writer, extent
-from tuning_logs.wgmma import GROUP_WARPS, PANEL, ROWS, Product
+from tuning_logs.tensor_cores.wgmma import GROUP_WARPS, PANEL, ROWS, Product
 
 _STEP_KEYS = (128, 64)
 _DEEPEST_FOR_LONG_STEPS = 96  # At a depth of 128, the shorter step was an eighth faster on an H100.
