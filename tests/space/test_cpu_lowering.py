@@ -7,10 +7,12 @@ import pytest
 import tvm
 from tvm import te, tirx
 
+from tests.space.emulated import attention
 from tests.space.running import AVX2, AVX512, assert_same, on_both_cpus, outputs
 from tircost import kernels, targets
 from tircost.measure.building import compile_kernel
 from tircost.space.space import Space
+from tircost.space.variants import forms
 from tuning_logs.store.writer import as_module
 
 
@@ -88,3 +90,16 @@ def test_sums_that_are_read_in_a_wider_odd_vector_are_not_taken_apart():
 @pytest.mark.parametrize(("lanes", "is_on_heap"), [(16, False), (64, True)])
 def test_only_sums_of_one_register_each_move_to_the_stack(lanes, is_on_heap):
     assert ("TVMBackendAllocWorkspace" in assembly_of_a_tile(64, lanes)) == is_on_heap
+
+
+def test_a_tile_that_does_not_divide_a_shared_band_keeps_its_sums_on_the_stack():
+    kernel = forms(attention(1, 1500, 128, 64, "float32"), AVX512)[-1].mod
+    (plan,) = Space(kernel, AVX512).sketches
+    best = plan.guesses()[0]
+    assert 1500 % plan.chosen(best)["method 0"].rows == 0
+    plan._options[0][1] = plan.chosen(best)["method 0"]._replace(rows=7, vectors=3)
+    bands = plan.like({"bands 3": "4"})
+    program = plan.replay(kernel, (1, *bands[1:]), 1)[0].mod
+    code = compile_kernel(program, AVX512, checked=False).inspect_source("ll")
+    on_heap = re.findall(r"%(\w+) = .*\(i32 1, i32 %dev_id, i64 \d+", code)
+    assert "weights" in on_heap and not [each for each in on_heap if "reindex" in each]

@@ -252,7 +252,7 @@ def test_with_no_trial_the_model_is_offered_only_large_tiles_for_a_large_product
         return min(tile.rows * tile.columns for tile in (plan.chosen(each)["tile 0"] for each in points))
 
     every = [(at, 0, 0) for at in plan.knobs[0].options]
-    assert smallest(every) < 128 * 64 <= smallest(plan.guesses())
+    assert smallest(plan.guesses()) >= 128 * 64 and set(every) - set(plan.guesses())
 
 
 def test_only_a_thin_product_splits_its_sum():

@@ -14,7 +14,7 @@ from tvm import tirx
 from tircost.ir.expressions import all_constant, is_constant, lane_count, operator_name
 from tircost.ir.walk import contains, nodes, substituted
 
-_HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10  # TVM makes a tile that has a short end far larger than it is.
+_HEAP_BYTES, _MOST_BYTES = 1024, 32 << 10
 _REGISTER_BITS = 512
 _STAYS = "disable_lower_builtin"
 
@@ -48,7 +48,7 @@ def _unless_prefetch(step: Any) -> Any:
 
 def _end(access: Any) -> int | None:
     """The place after the last that it touches, if that is a constant."""
-    (index,) = access.indices
+    (index,) = access.indices  # Lowering has flattened it.
     if isinstance(index, tirx.Ramp) and all_constant([index.base, index.stride]) and int(index.stride) > 0:
         return int(index.base) + int(index.stride) * (int(index.lanes) - 1) + 1
     return int(index) + 1 if is_constant(index) else None
@@ -57,19 +57,13 @@ def _end(access: Any) -> int | None:
 def _shrunk(body: Any, buffer: Any) -> Any:
     """A tile that has a short end may be left as large as all of the results, of which only the first are used."""
     accesses = [each for each in nodes(body, tirx.BufferStore) if each.buffer.same_as(buffer)]
+    if not any(map(_adds_to_itself, accesses)):
+        return body
     accesses += [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
-    ends = [_end(each) for each in accesses if len(each.indices) == 1]
-    is_only_accessed = sum(map(buffer.same_as, nodes(body, tvm.ir.Var))) == len(ends) + 1
-    if (
-        None in ends
-        or not ends
-        or not is_only_accessed
-        or contains(
-            body,
-            tvm.ir.Call,
-            lambda call: operator_name(call) == "tirx.address_of" and call.args[0].source.same_as(buffer),
-        )
-    ):
+    ends = list(filter(None, map(_end, accesses)))
+    addresses = [each.args[0] for each in nodes(body, tvm.ir.Call) if operator_name(each) == "tirx.address_of"]
+    uses = sum(map(buffer.same_as, nodes(body, tvm.ir.Var))) - 1  # One is its allocation.
+    if len(ends) < uses or any(each.source.same_as(buffer) for each in addresses):
         return body
     small = tirx.decl_buffer([max(ends)], buffer.dtype, buffer.name, scope=buffer.scope())
     return substituted(body, {buffer: small})

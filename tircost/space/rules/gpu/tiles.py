@@ -166,13 +166,18 @@ def _instructions(contraction: Contraction, device: Device) -> list[str]:
     return ["wmma", *["mma"] * has_use_for_mma, *["wgmma"] * device.has_warpgroups]
 
 
-def fitting_tiles(contraction: Contraction, device: Device) -> Iterator[Tile]:
-    for instruction in _instructions(contraction, device):
-        for tile in _tiles(instruction, contraction, device):
-            threads = tile.warps * WARP
-            if (
-                tile.registers <= min(_MOST_REGISTERS, device.card.registers_per_multiprocessor // threads)
-                and threads <= device.most_threads
-                and tile.shared_bytes(contraction) <= device.shared_bytes
-            ):
-                yield tile
+def _fits(tile: Tile, contraction: Contraction, device: Device) -> bool:
+    threads = tile.warps * WARP
+    return (
+        tile.registers <= min(_MOST_REGISTERS, device.card.registers_per_multiprocessor // threads)
+        and threads <= device.most_threads
+        and tile.shared_bytes(contraction) <= device.shared_bytes
+    )
+
+
+def fitting_tiles(contraction: Contraction, device: Device) -> list[Tile]:
+    """`wmma` gets none that `mma` can do."""
+    every = (tile for each in _instructions(contraction, device) for tile in _tiles(each, contraction, device))
+    tiles = [each for each in every if _fits(each, contraction, device)]
+    replaced = {each._replace(instruction="wmma") for each in tiles if each.instruction == "mma"}
+    return [each for each in tiles if each not in replaced]
