@@ -4,7 +4,8 @@
 
 The text is the Apache licence. Its first passages calibrate int8, and the others are scored. `error` is the root mean
 square distance of the logits from the quantized model's exact ones, as a share of theirs. Exact is onnxruntime with no
-optimization and float activations, or for bfloat16 the float32 model.
+optimization and float activations, or for bfloat16 the float32 model. `nudged` is that again, with other last digits in
+each float32 operator: the least error that any order of the same arithmetic can be expected to have.
 """
 
 import tempfile
@@ -20,7 +21,7 @@ from _peers import PEERS
 
 import tircost
 from tircost import frontends
-from tircost.frontends.onnx import quantizing
+from tircost.frontends.onnx import probes, quantizing
 
 _CALIBRATING, _SCORED = 4, 12
 
@@ -45,6 +46,9 @@ def _rows(
     network, library = frontends.load(path, {}, {}), result.load()
     exact = _logits(lambda inputs: network._probe(network._model)(inputs)["y"], passages)
     found = {"exact": exact, "tircost": _logits(lambda inputs: library(inputs)["y"], passages)}
+    if own is None:
+        nudged = network._probe(probes.nudged(network._model, 0, False))
+        found["exact, nudged"] = _logits(lambda inputs: nudged(inputs)["y"], passages)
     for name, peer in PEERS.items() if own is None else ():
         inputs = {"x": passages[0]["x"].copy()}
         call = peer(path, inputs, 1)

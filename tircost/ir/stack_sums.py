@@ -61,7 +61,9 @@ def _shrunk(body: Any, buffer: Any) -> Any:
         return body
     accesses += [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
     ends = list(filter(None, map(_end, accesses)))
-    addresses = [each.args[0] for each in nodes(body, tvm.ir.Call) if operator_name(each) == "tirx.address_of"]
+    addresses = [
+        each.args[0] for each in nodes(body, tvm.ir.Call) if operator_name(each) == "tirx.address_of"
+    ]
     uses = sum(map(buffer.same_as, nodes(body, tvm.ir.Var))) - 1  # One is its allocation.
     if len(ends) < uses or any(each.source.same_as(buffer) for each in addresses):
         return body

@@ -177,7 +177,9 @@ def _fits(tile: Tile, contraction: Contraction, device: Device) -> bool:
 
 def fitting_tiles(contraction: Contraction, device: Device) -> list[Tile]:
     """`wmma` gets none that `mma` can do."""
-    every = (tile for each in _instructions(contraction, device) for tile in _tiles(each, contraction, device))
+    every = (
+        tile for each in _instructions(contraction, device) for tile in _tiles(each, contraction, device)
+    )
     tiles = [each for each in every if _fits(each, contraction, device)]
     replaced = {each._replace(instruction="wmma") for each in tiles if each.instruction == "mma"}
     return [each for each in tiles if each not in replaced]
