@@ -1,9 +1,8 @@
 """Tells a TVM user which schedule will be fast, and why, before they pay to compile and run it."""
 
-import gc
-import sys
-
 import lazy_loader
+
+from _tircost_base.garbage import importing
 
 __version__ = "0.1.0"
 
@@ -12,15 +11,5 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    """Imports make many objects and no garbage, and looking for some takes a fifth of their time."""
-    was_collecting, modules = gc.isenabled(), len(sys.modules)
-    gc.disable()
-    try:
+    with importing():
         return _load(name)
-    finally:
-        if len(sys.modules) > modules and not gc.get_freeze_count():
-            # This makes them old at once, which three collections would do.
-            gc.freeze()
-            gc.unfreeze()
-        if was_collecting:
-            gc.enable()

@@ -64,11 +64,12 @@ def load(target: Any = None) -> None:
     """Register TVM's tensor intrinsics. Call it before any `TuneContext`, build or tensorized replay.
 
     RISC-V's depend on the length of the vectors, so those are registered only for a `target` that is given.
+    A CPU's target spares the making of our own for CUDA.
     """
     require_tvm()
     _load_package()
     _load_bfloat16()
-    if target is None or "cuda" in str(target):
+    if "cuda" in str(target) or "llvm" not in str(target):
         _load_tensor_cores()
     _mend_vnni()
     if "riscv" in str(target):

@@ -11,10 +11,10 @@ import pytest
 import tvm
 
 import tircost
+from _tircost_base.garbage import collecting_only_new_objects
 from tircost import frontends
 from tircost.compiler import library_builder
 from tircost.compiler.checks.harness import Harness
-from tircost.compiler.freed_memory import collecting_only_new_objects
 from tircost.compiler.tvm_warnings import without_tvm_warnings
 from tircost.frontends.operators.tensor import Tensor
 from tircost.graph.constant_folding import fold_constants
@@ -108,12 +108,12 @@ def test_a_build_collects_its_own_garbage_and_leaves_the_collector_as_it_was():
     with collecting_only_new_objects():
         del kept
         newer = weakref.ref(Cycle())
-    assert newer() is None and older() is not None and not gc.get_freeze_count()
+    assert newer() is None and older() is not None and gc.get_freeze_count() < 5000
     gc.freeze()  # As a server does before it forks.
     try:
         with collecting_only_new_objects():
             pass
-        assert gc.get_freeze_count()
+        assert gc.get_freeze_count() > 5000
     finally:
         gc.unfreeze()
 
@@ -122,7 +122,7 @@ def test_a_constant_shares_the_memory_of_a_file_but_not_of_an_array(tmp_path):
     values = repeated(np.arange(7, dtype="float32"), (1000, 1000))
     np.testing.assert_equal(values, np.resize(np.arange(7), (1000, 1000)))
     values.tofile(tmp_path / "weights")
-    mapped = np.memmap(tmp_path / "weights", "float32", "c", shape=values.shape)
+    mapped = np.memmap(tmp_path / "weights", "float32", "r", shape=values.shape)
     for array, is_shared in ((values, False), (mapped, True), (mapped[1:], False), (mapped.T, False)):
         tensor = Tensor(array.shape, "float32", array).expr.value
         np.testing.assert_equal(tensor.numpy(), array)

@@ -35,3 +35,25 @@ def test_scratch_that_was_never_set_is_not_zero(loop, size, target, tmp_path):
     with Worker() as worker:
         assert worker.call(peeked, tmp_path / "peek.so", [[3, 3], [5, size - 9]]) == [1, 77]
         assert worker.call(peeked, tmp_path / "peek.so", [[3, 100], [5, 5]]) == [77, 1]
+
+
+SUMS = """
+@T.prim_func(s_tir=True)
+def main(terms: T.Buffer((300, 8)), found: T.Buffer((8,))):
+    sums = T.alloc_buffer((8,))
+    {start}
+    for k in range(300):
+        for lane in T.vectorized(8):
+            sums[lane] = sums[lane] + terms[k, lane]
+    for lane in T.vectorized(8):
+        found[lane] = sums[lane]
+"""
+
+
+def test_sums_in_registers_that_have_no_first_value_are_noticed(target, tmp_path):
+    """No memory holds them, and a register is often zero too."""
+    starts = {"set": "for lane in T.vectorized(8): sums[lane] = 0", "unset": "T.evaluate(0)"}
+    kernels = {name: tvm.script.from_source(SUMS.format(start=each)) for name, each in starts.items()}
+    with ObjectCompiler(target, tmp_path) as compiler:
+        files = compiler.try_to_compile(kernels)
+    assert len(files) == 2 and compiler.with_unset_registers == {files["unset"]}

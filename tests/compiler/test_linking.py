@@ -8,7 +8,7 @@ from tvm import relax, tirx
 
 from tircost import frontends
 from tircost.compiler import pipeline
-from tircost.compiler.checks import kernel_worker
+from tircost.compiler.checks import dirty_scratch, kernel_worker
 from tircost.compiler.checks.kernels import KernelChecker
 from tircost.compiler.objects import ObjectCompiler
 from tircost.compiler.weight_file import StandIns
@@ -106,7 +106,7 @@ def test_a_schedule_that_is_wrong_crashes_or_counts_on_zeros_is_not_passed(targe
     (task,) = pipeline.tasks_of(mod, target)
     check = KernelChecker(mod, target, ObjectCompiler(target, tmp_path / "objects"), tmp_path, False)
     assert check([with_stores(lambda store: store)])[task].matches
-    assert [check([with_stores(each)]) for each in (wrong, crashing)] == [{}, {}]
+    assert [check([with_stores(each)]) for each in (wrong, crashing, unset)] == [{}, {}, {}]
 
     # Memory that happens to hold zeros gives the right kernel's outputs.
     lucky = kernel_worker.compile_kernel(task.mod, target)
@@ -116,3 +116,10 @@ def test_a_schedule_that_is_wrong_crashes_or_counts_on_zeros_is_not_passed(targe
     context, rounding = MeasureContext(task.mod, target), rounding_of(task.mod)
     assert kernel_worker._verdict(context, rounding, task.mod, None)
     assert not kernel_worker._verdict(context, rounding, with_stores(unset).schedule.mod, None)
+    # So may registers.
+    objects = ObjectCompiler(target, tmp_path / "objects").compile({"lucky": task.mod["main"]})
+    dirty_scratch.link(objects, library := tmp_path / "lucky.so")
+    for is_unset in (False, True):
+        compiled = kernel_worker.Compiled(library, "lucky", False, False, uses_unset_registers=is_unset)
+        verdict = kernel_worker._verdict(context, rounding, with_stores(unset).schedule.mod, compiled)
+        assert (verdict is None) == is_unset

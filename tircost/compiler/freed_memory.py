@@ -2,8 +2,7 @@
 
 import ctypes
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 WORTH_GIVING_BACK = 2**25  # Fewer bytes are not worth a collection of garbage.
 
@@ -13,17 +12,3 @@ def give_back_memory() -> None:
     gc.collect()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-@contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
-    """A collection would otherwise look at all that torch, pandas and TVM have imported, for a third of a second."""
-    if gc.get_freeze_count():  # The caller does this too, and is to say when it ends.
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()  # The next build would not see this one's garbage.
-        gc.unfreeze()

@@ -14,7 +14,7 @@ import tircost.graph.ieee
 import tircost.ir.bfloat16  # noqa: F401  A worker needs the operators of both to read a kernel.
 from _tircost_base.code_cache import CodeCache
 from _tircost_base.progress import progress
-from _tircost_base.workers import Worker, WorkerLost, map_unordered, usable_cores
+from _tircost_base.workers import Worker, map_unordered, usable_cores
 from tircost.ir.attributes import TASK, TRUSTS_ARGUMENTS
 from tircost.ir.tir import kernels_of
 from tircost.ir.walk import contains, nodes
@@ -23,6 +23,7 @@ from tircost.measure.kernel_runner import silence
 from tircost.measure.worker_calls import GRACE_SECONDS
 
 SYMBOL_PREFIX = "__tvm_ffi_"
+_UNDEFINED = re.compile(r" +(?!#dbg)\S.*(\bundef\b|freeze .* poison)")  # An instruction in LLVM's IR.
 _MOST_WORKERS = 8  # Each may take 100 MB, and more would only wait for the largest kernel.
 
 
@@ -49,20 +50,27 @@ def _named_by_content(name: str, func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_attr("global_symbol", f"{words}_{content:016x}")
 
 
-def _compile(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> None:
+def _compile(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> Any:
     mod, checked = tvm.IRModule({file.symbol: func}), TRUSTS_ARGUMENTS not in func.attrs
     # TVM would take a module's only kernel for its `main`.
     with lowering(mod, target, checked, skipped=["tirx.AnnotateEntryFunc"]) as pipeline:
-        tirx.build(mod, target, pipeline).write_to_file(str(file.path))
+        module = tirx.build(mod, target, pipeline)
+        module.write_to_file(str(file.path))
+    return module
 
 
-def _is_compiled(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> bool:
-    """In a worker."""
+def _uses_unset_registers(module: Any) -> bool:
+    """LLVM puts `undef` for scratch memory that it keeps in registers, and that may be read before it is set."""
+    lines = (each for each in module.inspect_source("ll").splitlines() if "undef" in each or "freeze" in each)
+    return any(_UNDEFINED.match(each) for each in lines)
+
+
+def _compiled_in_worker(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> bool | None:
+    """Whether it `_uses_unset_registers`, or None if it cannot be compiled."""
     silence()
     with suppress(Exception):  # TVM fails with errors of many types.
-        _compile(func, target, file)
-        return True
-    return False
+        return _uses_unset_registers(_compile(func, target, file))
+    return None
 
 
 class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
@@ -77,6 +85,8 @@ class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
         self._kernels: dict[str, tirx.PrimFunc] = {}  # By symbol, each that was asked for.
         self._compiled: set[ObjectFile] = set()
         self._not_kept: set[ObjectFile] = set()
+        # Of those that workers have compiled. One from the cache has been checked.
+        self.with_unset_registers: set[ObjectFile] = set()
 
     def __exit__(self, *_: object) -> None:
         for worker in self.workers:
@@ -112,8 +122,10 @@ class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
 
     def _compile_in_workers(self, files: list[ObjectFile], advance: Callable[[int], None]) -> None:
         calls = [(self._kernels[each.symbol], self._target, each) for each in files]
-        for at, outcome in map_unordered(self.workers, _is_compiled, calls, GRACE_SECONDS):
-            if outcome and not isinstance(outcome, WorkerLost):
+        for at, outcome in map_unordered(self.workers, _compiled_in_worker, calls, GRACE_SECONDS):
+            if outcome is True:
+                self.with_unset_registers.add(files[at])
+            if isinstance(outcome, bool):
                 self._note(files[at])
                 advance(1)
 

@@ -14,6 +14,7 @@ import numpy as np
 from _tircost_base import cache_folder
 from _tircost_base.errors import TircostError
 from _tircost_base.files import scratch_folder
+from _tircost_base.garbage import collecting_only_new_objects
 from _tircost_base.install import require_tvm
 from _tircost_base.progress import narrated, stage
 from _tircost_base.workers import warm_up
@@ -26,7 +27,6 @@ from tircost.compiler import building, library
 from tircost.compiler.checks import verdicts
 from tircost.compiler.checks.harness import Harness
 from tircost.compiler.checks.reference import ReferenceRefused, ReferenceRunner
-from tircost.compiler.freed_memory import collecting_only_new_objects
 from tircost.compiler.fused_network import FusedNetwork
 from tircost.compiler.library_builder import Library, LibraryBuilder, stopped_by
 from tircost.compiler.library_cache import LibraryCache

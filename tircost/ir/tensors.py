@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,13 @@ def copied(array: np.ndarray) -> Any:
 
 def shared(array: np.ndarray) -> Any:
     """The same for an array that nothing will change. It is copied only if a tensor cannot lie where it does."""
-    is_fit = array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0
+    is_fit = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
     if not is_fit or array.nbytes < _HUGE_PAGE_BYTES or not _element_bytes(array.dtype.name):
         return copied(array)
-    return tensor_over(array.reshape(-1).view("uint8"), array.shape, array.dtype.name)
+    # TVM takes nothing that is marked as read-only.
+    interface = {"data": (array.ctypes.data, False), "shape": (array.nbytes,), "typestr": "|u1", "version": 3}
+    memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return tensor_over(memory, array.shape, array.dtype.name)
 
 
 def is_mapped(array: np.ndarray) -> bool:

@@ -36,6 +36,7 @@ class Compiled(NamedTuple):
     name: str
     is_prepacked: bool  # Whether it is only the part that runs on each call.
     is_strict: bool  # Whether it keeps IEEE's rules. The unscheduled kernel then has to as well.
+    uses_unset_registers: bool  # No run of this code can choose what those hold.
 
 
 def _whole(program: tvm.IRModule, compiled: Compiled) -> Callable[..., Any]:
@@ -74,10 +75,11 @@ def _verdict(
     plain = PlainKernel(context.mod, context.flops, rounding, rewrite, arguments)
     reference = Reference(context.mod, context.target, context.input_sets, budgets(context), rounding)
     reference.prepare(plain)
+    needs_filling = compiled is None or compiled.uses_unset_registers
+    if needs_filling and reference.difference(_with_dirty_scratch(context, program), plain):
+        return None
     if compiled is None:
         function = compile_kernel(program, context.target, checked=False)["main"]
-        if reference.difference(_with_dirty_scratch(context, program), plain):
-            return None
     else:
         function = _whole(program, compiled)
     outputs = [kernel_runner.outputs_of(function, inputs, arguments) for inputs in context.input_sets]

@@ -71,7 +71,8 @@ class KernelChecker:
         found: dict[Task, list[Compiled | None]] = {}
         for symbol, kernel in kernels.items():
             is_prepacked = _is_prepacked(kernel, owners[symbol].schedule.mod)
-            compiled = Compiled(library, symbol, is_prepacked, is_strict(lowered))
+            is_unset = objects.get(symbol) in self.compiler.with_unset_registers
+            compiled = Compiled(library, symbol, is_prepacked, is_strict(lowered), is_unset)
             found.setdefault(owners[symbol].task, []).append(compiled if symbol in objects else None)
         return found
 

@@ -42,7 +42,7 @@ def mapped(model: onnx.ModelProto, folder: Path) -> tuple[onnx.ModelProto, dict[
     @cache
     def content_of(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # DLPack shares nothing read-only.
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     model, arrays = copy.deepcopy(model), {}
     for at, weight in reversed(list(enumerate(model.graph.initializer))):
