@@ -13,12 +13,14 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
 
 import featurize
+from tests.space.emulated import attention
 from tests.space.running import AVX2, AVX512, assert_same, on_both_cpus, outputs
 from tircost import kernels, targets
 from tircost.ir.libm import with_libm_calls
 from tircost.ir.tir import program_key
 from tircost.ir.walk import contains, nodes
 from tircost.ir.weights import timed_part
+from tircost.measure.building import compile_kernel
 from tircost.space.space import Space
 from tircost.space.variants import forms
 from tuning_logs.store.writer import as_module
@@ -285,3 +287,13 @@ def test_a_pool_whose_lanes_cross_pixels_keeps_its_padded_copy():
     kernel = kernels.load("pool2d:1x64x64x256,op=max,stride=1")
     for candidate in Space(kernel, AVX512).first(6):
         assert "pad" in " ".join(each.name for each in candidate.mod["main"].body.block.alloc_buffers)
+
+
+@pytest.mark.parametrize(("keys", "rows"), [(4096, 24), (512, 128)])
+def test_a_band_of_attention_is_the_lower_the_more_keys_there_are(keys, rows):
+    kernel = attention(1, 384, keys, 32, "float32")
+    program = Space(forms(kernel, AVX512)[-1].mod, AVX512).first()[0].mod
+    code = compile_kernel(program, AVX512, checked=False).inspect_source("ll")
+    scores = int(re.search(r"%products = .*%dev_id, i64 (\d+)", code)[1])
+    assert scores // (4 * keys) in range(rows * 3 // 4, rows * 3 // 2)
+    assert_same(outputs(program, kernel), outputs(kernel))

@@ -25,6 +25,7 @@ class _TiledReduction:
     choose: Choose
     block: Any
     follows: bool  # Whether its rows come from another tiled reduction's, which can then share its bands.
+    leads: bool  # Whether it is that other one.
     by_pixels: bool
     packs: list[Any] = field(default_factory=list)
 
@@ -86,7 +87,9 @@ class _Scheduler:
             lane=axes.index(tile.lane), row=None if tile.row is None else axes.index(tile.row)
         )
         order = tiled_loops.Order(*([axes.index(at) for at in part] for part in order))
-        found = _TiledReduction(renamed, order, choose, stage.block, reduction.follows, by_pixels)
+        found = _TiledReduction(
+            renamed, order, choose, stage.block, reduction.follows, reduction.leads, by_pixels
+        )
         if by_pixels:
             self._inlined += [each for each in reduction.makers.values() if pixels.only_pads(schedule, each)]
         for read in single:
@@ -223,7 +226,7 @@ class _Scheduler:
         schedule, tile = self._schedule, found.tile
         needs = {tile.lane: out.extents[tile.lane]}
         if tile.row is not None:
-            needs[tile.row] = tiled_loops.LEAST_BAND
+            needs[tile.row] = tiled_loops.LEAST_WHOLE_BAND if found.leads else tiled_loops.LEAST_BAND
         attach_points = shared_loops(schedule, out, users, needs)
         while (
             attach_points
@@ -245,7 +248,7 @@ class _Scheduler:
                 self._machine,
                 bool(found.packs),
                 transposes,
-                found.follows,
+                [each.tile for each in self._tiled.values() if each.leads] if found.follows else None,
             )
             if not self._packs_once(nest, found, attach_points):
                 self._panels |= {self._key(block): panel for block in found.packs}

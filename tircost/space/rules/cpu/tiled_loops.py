@@ -4,9 +4,9 @@ From the outside in: batches, bands of rows, panels of lanes, slices of the sum,
 A panel's operand is read again for each row of tiles, and a band's for each panel.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import takewhile
-from math import log, prod
+from math import lcm, log, prod
 from typing import Any, NamedTuple
 
 from featurize.machines import Machine
@@ -21,6 +21,7 @@ from tircost.space.rules.cpu.register_tiles import LINE_BYTES, Tile, is_spaced, 
 _MOST_UNROLLED = 256  # Updates of a register in the body of the sum's loop.
 _MANY_READS = 8
 LEAST_BAND = 96  # The fewest rows that pay for packing an operand again.
+LEAST_WHOLE_BAND = 24  # The same if the band is whole tiles, since its operands are then packed only once.
 
 
 class Order(NamedTuple):
@@ -90,17 +91,28 @@ def _band_count(
     return bands if bands > 1 and bands * moving * (8 if repacks else 1) < panels * still else 1
 
 
-def _share_bands(nest: Nest, tile: Tile, row: int, count: int, machine: Machine) -> list[Any]:
+def _share_bands(
+    nest: Nest, tile: Tile, row: int, count: int, machine: Machine, leaders: Sequence[Tile]
+) -> list[Any]:
     """Cut the rows into equal bands of whole tiles, which an earlier reduction can share. Returns the new loop.
 
-    Unless `count` says otherwise, a band of the operand that it makes is about as large as the l2 cache.
+    Unless `count` says otherwise, a band of the operand that it makes takes a quarter of the l2 cache. If it cannot
+    be whole tiles of the `leaders` too, each band packs again, and so takes all of that cache.
     """
     height = nest.extents[row]
     made = [each for each in nest.stage.reads if each.strides[tile.lane] == 0]
     still = sum(_bytes_touched(nest, each, [row, *nest.stage.summed]) for each in made)
-    wanted = height / count if count else max(height * machine.l2_bytes / max(still, 1), 1.5 * LEAST_BAND)
-    sizes = [each for each in divisors(height) if each >= LEAST_BAND and each % tile.rows == 0]
-    size = min([*sizes, height], key=lambda each: abs(log(each / wanted)))
+    fitting, unit = (
+        height * machine.l2_bytes / max(still, 1),
+        lcm(tile.rows, *(each.rows for each in leaders)),
+    )
+    sizes = [each for each in divisors(height) if LEAST_WHOLE_BAND <= each < height and each % unit == 0]
+    if sizes and all(each.row is not None for each in leaders):
+        wanted = fitting / 4
+    else:
+        sizes = [each for each in divisors(height) if each >= LEAST_BAND and each % tile.rows == 0]
+        wanted = max(fitting, 1.5 * LEAST_BAND)
+    size = min([*sizes, height], key=lambda each: abs(log(each / (height / count if count else wanted))))
     if size == height:
         return []
     band, nest.loops[row] = nest.split(nest.loops[row], size)
@@ -233,18 +245,21 @@ def arrange(
     machine: Machine,
     repacks: bool,
     transposes: bool,
-    follows: bool,
+    leaders: Sequence[Tile] | None,
 ) -> tuple[Any, Any]:
-    """Returns the loop under which operands are packed, and the one under which the sums are written out."""
+    """Returns the loop under which operands are packed, and the one under which the sums are written out.
+
+    `leaders` are the tiles of the contractions that make its operand, or None if it follows none.
+    """
     stage, length = nest.stage, nest.extents[tile.lane]
     outer, inner = ([at for at in axes if at in nest.loops] for axes in order)
     across = _panel_axes(stage, tile, outer)
     outer = outer[: len(outer) - len(across)]
     around = [nest.loops[at] for at in outer]
     nest.add_attach_points(outer)
-    is_shared = follows and stage.can_peel and inner == [tile.row]
+    is_shared = leaders is not None and stage.can_peel and inner == [tile.row]
     if is_shared:
-        around += _share_bands(nest, tile, inner[0], choose("bands"), machine)
+        around += _share_bands(nest, tile, inner[0], choose("bands"), machine, leaders or ())
     panel, rows, summed, body = cut_tile(nest, tile, inner)
     thin = prod(nest.extents[at] for at in inner) <= tile.rows
     if not (thin or is_shared):
