@@ -3,9 +3,9 @@
     python benchmarks/agreement.py nets/distilgpt2.onnx      # from `models/export.py`; it needs transformers
 
 The text is the Apache licence. Its first passages calibrate int8, and the others are scored. `error` is the root mean
-square distance of the logits from the quantized model's exact ones, as a share of theirs. Exact is onnxruntime with no
-optimization and float activations, or for bfloat16 the float32 model. `nudged` is that again, with other last digits in
-each float32 operator: the least error that any order of the same arithmetic can be expected to have.
+square distance of the logits from the quantized model's exact ones, as a share of theirs. For int8, exact is ONNX's
+reference evaluator in float64. For int4 it is onnxruntime with no optimization and float activations, and for bfloat16
+the float32 model.
 """
 
 import tempfile
@@ -15,13 +15,16 @@ from typing import Any
 
 import click
 import numpy as np
+import onnx
 import pandas as pd
 import transformers
 from _peers import PEERS
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import tircost
 from tircost import frontends
-from tircost.frontends.onnx import probes, quantizing
+from tircost.frontends.onnx import quantizing
 
 _CALIBRATING, _SCORED = 4, 12
 
@@ -36,6 +39,30 @@ def _logits(run: Callable[[Any], Any], passages: list[Any]) -> np.ndarray:
     return np.concatenate([np.array(run(each)) for each in passages])
 
 
+class LayerNormalization(OpRun):
+    """Over the last axis. The evaluator's own rounds to float32."""
+
+    def _run(self, x: Any, scale: Any, bias: Any, epsilon: float, **_: Any) -> tuple[Any]:
+        normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+        return (normal * scale + bias,)
+
+
+def _in_float64(path: Path) -> Callable[[Any], Any]:
+    """A value next to a tie goes to either side in float32, so no runtime's own result can stand for the exact one."""
+    model = onnx.load(path)
+    attributes = [each for node in model.graph.node for each in node.attribute]
+    for tensor in (*model.graph.initializer, *(each.t for each in attributes)):
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            values = onnx.numpy_helper.to_array(tensor).astype("float64")
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    for each in attributes:
+        if each.name == "to" and each.i == onnx.TensorProto.FLOAT:
+            each.i = onnx.TensorProto.DOUBLE
+    # Its evaluator has the quantizing operators only from opset 19 on.
+    evaluator = ReferenceEvaluator(model.graph, opsets={"": 19}, new_ops=[LayerNormalization])
+    return lambda inputs: evaluator.run(["y"], inputs)[0]
+
+
 def _rows(
     path: Path, precision: str, passages: list[Any], tokens: np.ndarray, folder: Path
 ) -> list[dict[str, Any]]:
@@ -44,11 +71,9 @@ def _rows(
         path, work_dir=folder / precision, trials=0, cores=1, precision=own, show=False
     )
     network, library = frontends.load(path, {}, {}), result.load()
-    exact = _logits(lambda inputs: network._probe(network._model)(inputs)["y"], passages)
+    plain = network._probe(network._model)
+    exact = _logits(_in_float64(path) if precision == "int8" else lambda inputs: plain(inputs)["y"], passages)
     found = {"exact": exact, "tircost": _logits(lambda inputs: library(inputs)["y"], passages)}
-    if own is None:
-        nudged = network._probe(probes.nudged(network._model, 0, False))
-        found["exact, nudged"] = _logits(lambda inputs: nudged(inputs)["y"], passages)
     for name, peer in PEERS.items() if own is None else ():
         inputs = {"x": passages[0]["x"].copy()}
         call = peer(path, inputs, 1)
