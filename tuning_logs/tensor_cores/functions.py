@@ -6,7 +6,7 @@ The sums lie in fragments of 16x16. A lane has eight of each, in the order in wh
 from collections.abc import Callable, Sequence
 from typing import Any
 
-FRAGMENT = 16
+FRAGMENT = 16  # The side of the square that one wmma call works on.
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 # It is only room for eight registers, which wmma can set to zero.
 SUMS = "nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float>"

@@ -57,9 +57,8 @@ class Tensor:
     def _constant(self) -> Any:
         if self.dtype not in DTYPES:
             raise Unsupported(f"the type {self.dtype} is not supported")
-        values = np.asarray(
-            self.known
-        )  # Unless it is a file's, it may be a tensor's that its owner will change.
+        # Unless it is a file's, it may be a tensor's that its owner will change.
+        values = np.asarray(self.known)
         return relax.const(shared(values) if is_mapped(values) else copied(values))
 
     @property

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tircost.space.rules.gpu.tiles import FRAGMENT
 from tircost.space.rules.gpu.tiling import Fetch
 from tircost.space.rules.gpu.wmma import WarpScheduler
 from tuning_logs.intrinsics import wmma_names
+from tuning_logs.tensor_cores.functions import FRAGMENT
 from tuning_logs.tensor_cores.mma import DEPTH, STORE, Product
 
 

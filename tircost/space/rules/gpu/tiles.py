@@ -8,8 +8,8 @@ from tircost.space.knobs import ceil_div
 from tircost.space.rules.gpu.contraction import Contraction
 from tircost.space.rules.gpu.device import WARP, Device
 from tuning_logs.tensor_cores import mma, wgmma
+from tuning_logs.tensor_cores.functions import FRAGMENT
 
-FRAGMENT = 16  # The side of the square that one wmma call works on.
 # 16-bit elements left unused after each row in shared memory. The eight rows that a warp reads then share no bank.
 ROW_GAP = 8
 LANE_ROWS, LANE_COLUMNS = 4, 8  # How a warp lies over its sums, outside the tensor cores.

@@ -19,7 +19,8 @@ from tircost.space.rules.gpu.contraction import Contraction, Operand, map_axes
 from tircost.space.rules.gpu.device import WARP, Device
 from tircost.space.rules.gpu.maps import leave_unrolling_to_nvcc, schedule_map, spread
 from tircost.space.rules.gpu.tile_cycles import tile_menu
-from tircost.space.rules.gpu.tiles import FRAGMENT, Tile
+from tircost.space.rules.gpu.tiles import Tile
+from tuning_logs.tensor_cores.functions import FRAGMENT
 
 SHARED = "shared.dyn"
 _BAND = 8  # Blocks that run together cover so many rows of tiles, and so share both operands in the L2 cache.

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from tircost.space.rules.gpu.tiles import FRAGMENT, ROW_GAP
+from tircost.space.rules.gpu.tiles import ROW_GAP
 from tircost.space.rules.gpu.tiling import SHARED, Fetch, TileScheduler
 from tuning_logs.intrinsics import wmma_names
+from tuning_logs.tensor_cores.functions import FRAGMENT
 
 
 class WarpScheduler(TileScheduler):

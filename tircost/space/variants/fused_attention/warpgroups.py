@@ -6,10 +6,10 @@ from tvm.script.ir_builder import tirx as T
 
 from tircost.space.knobs import ceil_div
 from tircost.space.rules.gpu.device import Device
-from tircost.space.rules.gpu.tiles import FRAGMENT
 from tircost.space.rules.gpu.vectors import load_width
 from tircost.space.variants.fused_attention.matching import Attention
 from tircost.space.variants.fused_attention.writer import VECTOR, Writer, extent
+from tuning_logs.tensor_cores.functions import FRAGMENT
 from tuning_logs.tensor_cores.wgmma import GROUP_WARPS, PANEL, ROWS, Product
 
 _STEP_KEYS = (128, 64)

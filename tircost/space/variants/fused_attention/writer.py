@@ -21,9 +21,10 @@ from tircost.ir.nests import compound_nest
 from tircost.ir.walk import substituted
 from tircost.space.knobs import ceil_div
 from tircost.space.rules.gpu.device import WARP, Device
-from tircost.space.rules.gpu.tiles import FRAGMENT, ROW_GAP
+from tircost.space.rules.gpu.tiles import ROW_GAP
 from tircost.space.rules.gpu.vectors import load_width
 from tircost.space.variants.fused_attention.matching import Attention
+from tuning_logs.tensor_cores.functions import FRAGMENT
 
 _KEYS, _WARPS = 64, 4  # Of one step, and of a block.
 _DEEPEST = 128  # Beyond this, a warp's queries and sums overflow its registers.
