@@ -1,5 +1,7 @@
 """The `tircost` command: finds its subcommands, and turns a user's mistake into one line."""
 
+import atexit
+import gc
 import os
 import pkgutil
 import sys
@@ -49,12 +51,14 @@ class _Refusing:
 
 
 def _hurry(command: Sequence[str]) -> None:
-    """Start sooner, in a process that is the command's own.
+    """Start and end sooner, in a process that is the command's own.
 
     If they are installed, TVM imports torch and xgboost imports scikit-learn. Each takes a second or more.
     """
     unused = ("torch", "sklearn") if "tune" in command else ("torch",)
     sys.meta_path.insert(0, _Refusing([name for name in unused if find_spec(name)]))
+    if "tune" in command:  # It leaves no file open, and Python would collect garbage three times as it ends.
+        atexit.register(gc.freeze)
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:

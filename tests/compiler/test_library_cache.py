@@ -13,6 +13,7 @@ from tircost import frontends
 from tircost.compiler import library_cache, objects
 from tircost.compiler.checks.kernels import KernelChecker
 from tircost.compiler.library_cache import FROM_THE_CACHE, LibraryCache
+from tircost.measure import host_runs
 from tircost.tuning import winner, winner_cache
 
 onnx = pytest.importorskip("onnx")
@@ -131,3 +132,19 @@ def test_a_model_that_is_replaced_during_its_build_is_not_kept(cache, tmp_path, 
     path = save(tmp_path / "m.onnx", 1, "(float[4] x) => (float[4] y) { y = Identity(x) }")
     assert tircost.tune_model(path, work_dir=tmp_path, trials=0, cores=1).matches
     assert not list(cache_folder.entries("libraries"))
+
+
+def test_the_packing_of_weights_is_compiled_once_and_kept(cache, tmp_path, monkeypatch):
+    def build(scale):
+        graph = LAYER.replace("4, 64", "40, 64")
+        path = save(tmp_path / "m.onnx", scale, graph)
+        return tircost.tune_model(path, work_dir=tmp_path / str(scale), trials=0, cores=1, show=False)
+
+    # Workers compile it for the check, and this process only loads that.
+    monkeypatch.setattr(objects, "_compile", None)
+    monkeypatch.setattr(host_runs, "built_for_host", None)
+    build(2)
+    assert len(list(cache_folder.entries("kernels"))) == 2
+    monkeypatch.setattr(objects.ObjectCompiler, "_compile_in_workers", None)
+    x = np.tile(X, (10, 1))
+    np.testing.assert_allclose(build(3).load()(x=x)["y"], np.maximum(3 * x, 0), atol=1e-5)

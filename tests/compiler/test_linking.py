@@ -11,6 +11,7 @@ from tircost.compiler import pipeline
 from tircost.compiler.checks import dirty_scratch, kernel_worker
 from tircost.compiler.checks.kernels import KernelChecker
 from tircost.compiler.objects import ObjectCompiler
+from tircost.compiler.packings import PackingCompiler
 from tircost.compiler.weight_file import StandIns
 from tircost.graph import memory_sharing
 from tircost.graph.constant_folding import fold_transposes
@@ -104,7 +105,14 @@ def test_a_schedule_that_is_wrong_crashes_or_counts_on_zeros_is_not_passed(targe
     network = frontends.load(module(lambda x: relax.op.nn.relu(relax.op.matmul(x, weight))), {}, {})
     mod = pipeline.fuse(network, target)
     (task,) = pipeline.tasks_of(mod, target)
-    check = KernelChecker(mod, target, ObjectCompiler(target, tmp_path / "objects"), tmp_path, False)
+    check = KernelChecker(
+        mod,
+        target,
+        ObjectCompiler(target, tmp_path / "objects"),
+        PackingCompiler(tmp_path / "packings", False),
+        tmp_path,
+        False,
+    )
     assert check([with_stores(lambda store: store)])[task].matches
     assert [check([with_stores(each)]) for each in (wrong, crashing, unset)] == [{}, {}, {}]
 
@@ -120,6 +128,7 @@ def test_a_schedule_that_is_wrong_crashes_or_counts_on_zeros_is_not_passed(targe
     objects = ObjectCompiler(target, tmp_path / "objects").compile({"lucky": task.mod["main"]})
     dirty_scratch.link(objects, library := tmp_path / "lucky.so")
     for is_unset in (False, True):
-        compiled = kernel_worker.Compiled(library, "lucky", False, False, uses_unset_registers=is_unset)
-        verdict = kernel_worker._verdict(context, rounding, with_stores(unset).schedule.mod, compiled)
+        compiled = kernel_worker.Compiled(library, "lucky", None, False, uses_unset_registers=is_unset)
+        program = with_stores(unset).schedule.mod if kernel_worker.needs_program(compiled) else None
+        verdict = kernel_worker._verdict(context, rounding, program, compiled)
         assert (verdict is None) == is_unset

@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +18,14 @@ from tircost.compiler import linking
 from tircost.compiler.objects import ObjectCompiler, ObjectFile, has_separate_kernels, kernels_by_symbol
 from tircost.compiler.pipeline import run_passes
 from tircost.compiler.weight_file import StandIns
-from tircost.graph import memory_sharing, standalone, weight_packing
+from tircost.graph import memory_sharing, standalone
 from tircost.graph.dynamic_shapes import scheduling, upper_bounds
+from tircost.graph.weight_packing import CompilePackings, pack_weights
 from tircost.ir.attributes import IS_SCHEDULED, OP_PATTERN, OPAQUE, TASK
 from tircost.ir.tir import kernels_of, program_key
 from tircost.ir.walk import nodes
 from tircost.measure.building import lowering
+from tircost.measure.host_runs import compiled_packings
 from tircost.text import first_line
 from tircost.tuning.task import Task
 from tuning_logs.store.writer import as_module
@@ -47,18 +50,21 @@ def _with_scheduled_kernels(mod: tvm.IRModule, schedules: Mapping[Task, Any]) ->
 
 
 def with_schedules(
-    mod: tvm.IRModule, schedules: Mapping[Task, Any], target: tvm.target.Target
+    mod: tvm.IRModule,
+    schedules: Mapping[Task, Any],
+    target: tvm.target.Target,
+    compile_packings: CompilePackings = compiled_packings,
 ) -> tvm.IRModule:
     """The module with its scheduled kernels, and with their work on constant weights done."""
-    return run_passes(_with_scheduled_kernels(mod, schedules), target, after=Stage.TUNE)
+    instead = {pack_weights: partial(pack_weights, compile_packings=compile_packings)}
+    return run_passes(_with_scheduled_kernels(mod, schedules), target, Stage.TUNE, instead)
 
 
 def lowered_without_packing(
     mod: tvm.IRModule, schedules: Mapping[Task, Any], target: tvm.target.Target
 ) -> tvm.IRModule:
     """Its kernels are those of the library. No schedule is run to make it, so they need not be checked yet."""
-    instead = {weight_packing.pack_weights: weight_packing.pretend_to_pack_weights}
-    mod = run_passes(_with_scheduled_kernels(mod, schedules), target, Stage.TUNE, instead)
+    mod = with_schedules(mod, schedules, target, lambda splits: [lambda *_: None] * len(splits))
     return run_passes(mod, target, after=Stage.LOWER)
 
 
@@ -128,11 +134,12 @@ def build(
     path: Path,
     linker: str | None = None,
     compiler: ObjectCompiler | None = None,
+    compile_packings: CompilePackings = compiled_packings,
 ) -> Built:
     """Compile the model into a shared library. Without a `compiler`, all of its kernels are compiled at once."""
     runs_in_process, stand_ins = backend_for(target).runs_in_process, StandIns()
     try:
-        mod = with_schedules(mod, schedules, target)
+        mod = with_schedules(mod, schedules, target, compile_packings)
         shares_memory = runs_in_process and not memory_sharing.writes_in_place(mod)
         mod = run_passes(mod, target, after=Stage.LOWER)
         own_outputs = memory_sharing.own_outputs(mod) if shares_memory else None

@@ -23,7 +23,9 @@ from tircost.compiler.fallbacks import usable_schedules
 from tircost.compiler.fused_network import FusedNetwork
 from tircost.compiler.linking import links_directly
 from tircost.compiler.objects import ObjectCompiler, ObjectFile
+from tircost.compiler.packings import PackingCompiler
 from tircost.ir.tir import program_key
+from tircost.measure.host_runs import compiled_packings
 from tircost.tuning.tuner import Task, TuneResult, cache_winners, tune_tasks
 
 # The last steps take about this share of the time that the library with no trial took, and these seconds more.
@@ -90,12 +92,15 @@ class LibraryBuilder:
             return None
         return ObjectCompiler(self.target, self.harness.folder / "objects", self.options["reuse"], self.show)
 
+    @cached_property
+    def _packings(self) -> PackingCompiler:
+        return PackingCompiler(self.harness.folder / "packings", self.options["reuse"])
+
     def _build(self, name: str, schedules: dict[Task, Any], results: list[TuneResult]) -> Library:
-        path = self.harness.folder / f"{name}.so"
+        path, linker = self.harness.folder / f"{name}.so", self.options.get("linker")
+        pack = self._packings.compile if self._compiler else compiled_packings
         with stage("building the library", self.show):
-            built = building.build(
-                self.fused.mod, schedules, self.target, path, self.options.get("linker"), self._compiler
-            )
+            built = building.build(self.fused.mod, schedules, self.target, path, linker, self._compiler, pack)
             facts = _kernel_facts(results, self.target)
         kernels = {symbol: facts[task] for symbol, task in built.tasks.items() if task in facts}
         library.describe(path, self.target, self.harness.network, built.own_outputs, kernels)
@@ -105,7 +110,7 @@ class LibraryBuilder:
         checker = None
         if self._compiler and not targets.why_not_here(self.target):
             checker = KernelChecker(
-                self.fused.mod, self.target, self._compiler, self.harness.folder, self.show
+                self.fused.mod, self.target, self._compiler, self._packings, self.harness.folder, self.show
             )
         results = tune_tasks(self.fused.tasks, self.target, **self.options | changed, _check_together=checker)
         return self._build(
@@ -126,6 +131,7 @@ class LibraryBuilder:
         """Of a library that was not found wrong."""
         if self._compiler:
             self._compiler.keep(built.objects)
+            self._packings.keep()
 
     def untuned(self) -> Path:
         """The library with no schedule."""

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tircost.compiler.freed_memory import WORTH_GIVING_BACK, give_back_memory
 from tircost.compiler.objects import SYMBOL_PREFIX, ObjectFile
 from tircost.compiler.weight_file import StandIns
 
+_NO_DIGEST = "-Wl,--build-id=none"  # The description has one, and this would take half of the time.
 _ASSEMBLY = """
 .section {section},"a"
 .balign 64
@@ -59,6 +60,11 @@ def _kernel_files(objects: Mapping[str, ObjectFile], folder: Path) -> list[str]:
     return [str(script), *sorted({str(each.path) for each in objects.values()})]
 
 
+def link_files(objects: Iterable[ObjectFile], path: Path) -> None:
+    """A library in which each has its own symbol."""
+    cc.create_shared(str(path), sorted(str(each.path) for each in objects))
+
+
 def link_kernels(objects: Mapping[str, ObjectFile], source: Path, path: Path) -> None:
     """A library of these kernels, by name, and of one file of C++."""
     with scratch_folder() as folder:
@@ -69,7 +75,7 @@ def link_objects(executable: Any, stand_ins: StandIns, objects: Mapping[str, Obj
     """For an executable that has no code of its own."""
     with scratch_folder() as folder:
         weights = _weights_as_assembly(executable.mod, stand_ins, "", folder)
-        cc.create_shared(str(path), [*_kernel_files(objects, folder), weights])
+        cc.create_shared(str(path), [*_kernel_files(objects, folder), weights], [_NO_DIGEST])
 
 
 def link(executable: Any, stand_ins: StandIns, path: Path, linker: str | None) -> None:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 
 import tircost.graph.ieee
 import tircost.ir.bfloat16  # noqa: F401  A worker needs the operators of both to read a kernel.
@@ -72,10 +74,10 @@ class _Outcome(Enum):
     FAILED = auto()
 
 
-def _compiled_in_worker(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> _Outcome:
+def _compiled_in_worker(kernel: str, target: tvm.target.Target, file: ObjectFile) -> _Outcome:
     silence()
     with suppress(Exception):  # TVM fails with errors of many types.
-        is_unset = _uses_unset_registers(_compile(func, target, file))
+        is_unset = _uses_unset_registers(_compile(from_json_graph_str(kernel), target, file))
         return _Outcome.USES_UNSET_REGISTERS if is_unset else _Outcome.COMPILED
     return _Outcome.FAILED
 
@@ -90,6 +92,7 @@ class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
         self._cache = CodeCache("kernels") if reuse else None
         self.workers = [Worker() for _ in range(min(usable_cores(), _MOST_WORKERS))]
         self._kernels: dict[str, tirx.PrimFunc] = {}  # By symbol, each that was asked for.
+        self._json = cache(lambda symbol: to_json_graph_str(self._kernels[symbol]))
         self._compiled: set[ObjectFile] = set()
         self._not_kept: set[ObjectFile] = set()
         # Of those that workers have compiled. One from the cache has been checked.
@@ -113,7 +116,9 @@ class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
         facts = self._cache and self._cache.get((str(self._target), file.symbol), file.path)
         if not facts:
             return False
-        return bool(tvm_ffi.structural_equal(tvm.ir.load_json(facts["kernel"]), self._kernels[file.symbol]))
+        return bool(
+            tvm_ffi.structural_equal(from_json_graph_str(facts["kernel"]), self._kernels[file.symbol])
+        )
 
     def _missing(self, files: Iterable[ObjectFile]) -> list[ObjectFile]:
         """The largest come first, so that no core waits for one at the end."""
@@ -128,7 +133,7 @@ class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
         self._not_kept.add(file)
 
     def _compile_in_workers(self, files: list[ObjectFile], advance: Callable[[int], None]) -> None:
-        calls = [(self._kernels[each.symbol], self._target, each) for each in files]
+        calls = ((self._json(each.symbol), self._target, each) for each in files)
         for at, outcome in map_unordered(self.workers, _compiled_in_worker, calls, GRACE_SECONDS):
             if outcome is _Outcome.USES_UNSET_REGISTERS:
                 self.with_unset_registers.add(files[at])
@@ -162,5 +167,5 @@ class ObjectCompiler(AbstractContextManager["ObjectCompiler"]):
         for file in self._not_kept.intersection(files):
             self._not_kept.remove(file)
             if self._cache:
-                facts = {"kernel": tvm.ir.save_json(self._kernels[file.symbol])}
+                facts = {"kernel": self._json(file.symbol)}
                 self._cache.put((str(self._target), file.symbol), facts, file.path)

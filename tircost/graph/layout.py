@@ -83,6 +83,13 @@ def _cost_with_channels_first(convolution: Any) -> float:
     return element_count(convolution) * min(max(terms / _TERMS_A_WRITE, 1), _MOST_WRITES)
 
 
+def _with_each_transpose_once(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's pass hashes all weights, so it runs only if a value is transposed twice."""
+    calls = nodes(mod["main"].body, relax.Call)
+    operands = [each.args[0] for each in calls if operator_name(each) == "relax.permute_dims"]
+    return relax.transform.EliminateCommonSubexpr()(mod) if len(set(operands)) < len(operands) else mod
+
+
 def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:
     """For the convolutions over these spatial axes."""
     convolution = f"relax.nn.conv{len(axes)}d"
@@ -95,7 +102,7 @@ def _with_channels_last(mod: tvm.IRModule, axes: str) -> tvm.IRModule:
         converted = relax.transform.ConvertLayout({convolution: [f"N{axes}C", f"{axes}IO"]})(prepared)
     except tvm.error.InternalError:  # Some operators refuse some layouts.
         return mod
-    converted = with_fewer_transposes(relax.transform.EliminateCommonSubexpr()(converted))
+    converted = with_fewer_transposes(_with_each_transpose_once(converted))
     saved = sum(map(_cost_with_channels_first, _calls_in_each_run(mod, convolution)))
     return converted if moved_elements(converted["main"]) - moved_elements(mod["main"]) < saved else mod
 

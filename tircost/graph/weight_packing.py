@@ -1,5 +1,6 @@
 """A kernel's work on its constant weights is done as the network is compiled, and not on each call."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -9,28 +10,26 @@ from tircost.ir import weights
 from tircost.ir.dataflow import is_constant_tensor, is_kernel_call, kernel_called, kernel_inputs
 from tircost.ir.rewrite import rewrite_calls
 from tircost.ir.tensors import zero_tensor
-from tircost.ir.tir import kernels_of, signature
-from tircost.measure.host_runs import compiled_packing
+from tircost.ir.tir import kernels_of
+from tircost.measure.host_runs import compiled_packings
 from tuning_logs.store.writer import as_module
+
+# It gives a function for the part of each that runs once.
+CompilePackings = Callable[[Sequence[weights.Split]], Sequence[Callable[..., Any]]]
 
 
 class _SplitKernel:
-    def __init__(
-        self, builder: relax.BlockBuilder, name: str, parts: weights.Split, is_pretended: bool
-    ) -> None:
-        self.parts = parts
+    def __init__(self, builder: relax.BlockBuilder, name: str, parts: weights.Split, once: Any) -> None:
+        self.parts, self._once = parts, once
         each_call = parts.each_call["main"].without_attr("global_symbol")
         self.each_call = builder.add_func(each_call, f"{name}_prepacked")
-        self._once = None if is_pretended else compiled_packing(parts)
-        self._shapes = signature(parts.once)[len(parts.weights) :]
         self._prepared: dict[tuple[Any, ...], list[Any]] = {}
 
     def prepared(self, tensors: tuple[Any, ...]) -> list[Any]:
         """The constants that it makes of these weights. The steps of a recurrent layer share them."""
         if tensors not in self._prepared:
-            made = [zero_tensor(shape, dtype) for dtype, shape in self._shapes]
-            if self._once is not None:
-                self._once(*tensors, *made)
+            made = [zero_tensor(shape, dtype) for dtype, shape in self.parts.prepared]
+            self._once(*tensors, *made)
             self._prepared[tensors] = list(map(relax.const, made))
         return self._prepared[tensors]
 
@@ -61,27 +60,19 @@ def mark_weights(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     return mod
 
 
-def _with_packed_weights(mod: tvm.IRModule, is_pretended: bool) -> tvm.IRModule:
+def pack_weights(
+    mod: tvm.IRModule, target: tvm.target.Target, compile_packings: CompilePackings = compiled_packings
+) -> tvm.IRModule:
     kernels = dict(kernels_of(mod))
-    splits: dict[Any, _SplitKernel | None] = {}
+    parts = {name: found for name, func in kernels.items() if (found := weights.split(as_module(func)))}
+    packings = dict(zip(parts, compile_packings(list(parts.values())), strict=True))
+    splits: dict[Any, _SplitKernel] = {}
 
     def pack(builder: relax.BlockBuilder, call: Any) -> Any:
-        if not is_kernel_call(call) or kernel_called(call) not in kernels:
+        if not is_kernel_call(call) or (name := kernel_called(call)) not in parts:
             return call
-        name = kernel_called(call)
         if name not in splits:
-            parts = weights.split(as_module(kernels[name]))
-            splits[name] = parts and _SplitKernel(builder, name.name_hint, parts, is_pretended)
-        split = splits[name]
-        return call if split is None else _prepacked_call(call, kernels[name], split)
+            splits[name] = _SplitKernel(builder, name.name_hint, parts[name], packings[name])
+        return _prepacked_call(call, kernels[name], splits[name])
 
     return rewrite_calls(mod, pack)
-
-
-def pack_weights(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    return _with_packed_weights(mod, is_pretended=False)
-
-
-def pretend_to_pack_weights(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    """The same kernels and calls, with weights that are never set."""
-    return _with_packed_weights(mod, is_pretended=True)

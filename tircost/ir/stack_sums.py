@@ -57,8 +57,6 @@ def _end(access: Any) -> int | None:
 def _shrunk(body: Any, buffer: Any) -> Any:
     """A tile that has a short end may be left as large as all of the results, of which only the first are used."""
     accesses = [each for each in nodes(body, tirx.BufferStore) if each.buffer.same_as(buffer)]
-    if not any(map(_adds_to_itself, accesses)):
-        return body
     accesses += [each for each in nodes(body, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
     ends = list(filter(None, map(_end, accesses)))
     addresses = [
@@ -71,18 +69,19 @@ def _shrunk(body: Any, buffer: Any) -> Any:
     return substituted(body, {buffer: small})
 
 
+def _sums_on_heap(body: Any) -> set[Any]:
+    on_heap = {each.buffer for each in nodes(body, tirx.AllocBuffer) if _bytes(each.buffer) >= _HEAP_BYTES}
+    stores = nodes(body, tirx.BufferStore) if on_heap else []
+    return {each.buffer for each in stores if each.buffer in on_heap and _adds_to_itself(each)}
+
+
 def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    for each in nodes(func.body, tirx.AllocBuffer):
-        if _bytes(each.buffer) > _MOST_BYTES:
-            func = func.with_body(_shrunk(func.body, each.buffer))
-    on_heap = {
-        each.buffer for each in nodes(func.body, tirx.AllocBuffer) if _bytes(each.buffer) >= _HEAP_BYTES
-    }
-    if not on_heap:
-        return func
-    stores = [each for each in nodes(func.body, tirx.BufferStore) if each.buffer in on_heap]
-    loads = nodes(func.body, tvm.ir.TensorLoad)
-    sums = {each.buffer for each in stores if _adds_to_itself(each)}
+    body = func.body
+    for each in _sums_on_heap(body):
+        if _bytes(each) > _MOST_BYTES:
+            body = _shrunk(body, each)
+    sums = _sums_on_heap(body)
+    stores, loads = (nodes(body, kind) if sums else [] for kind in (tirx.BufferStore, tvm.ir.TensorLoad))
     fitting = {each for each in sums if _bytes(each) <= _MOST_BYTES and _is_in_registers(each, stores, loads)}
 
     def kept(allocation: Any) -> Any:
@@ -90,7 +89,7 @@ def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return allocation
         return tirx.AllocBuffer(allocation.buffer, {**allocation.annotations, _STAYS: tirx.const(1, "bool")})
 
-    body = tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, kept))
+    body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, kept)) if fitting else body
     left = sums - fitting
 
     def undisturbed(loop: tirx.For) -> tirx.For:
@@ -103,4 +102,4 @@ def with_sums_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     if left and contains(body, tirx.For, lambda loop: loop.kind == tirx.ForKind.PARALLEL):
         body = tvm_ffi.structural_map(body, (tirx.For, undisturbed))
-    return func.with_body(body)
+    return func if body.same_as(func.body) else func.with_body(body)

@@ -11,6 +11,7 @@ import tvm
 
 _ALIGNMENT = 64  # TVM's kernels count on it.
 _HUGE_PAGE_BYTES = 2**21
+_LINE_BYTES, _BLOCK_COLUMNS = 64, 16
 
 
 def _element_bytes(dtype: Any) -> int:
@@ -53,7 +54,12 @@ def zero_tensor(shape: Sequence[int], dtype: Any) -> Any:
 
 def _copied_as(array: np.ndarray, dtype: Any) -> Any:
     memory = aligned_bytes(array.nbytes)
-    memory.view(array.dtype).reshape(array.shape)[...] = array
+    copy = memory.view(array.dtype).reshape(array.shape)
+    if array.ndim < 2 or array.strides[-1] < _LINE_BYTES:
+        copy[...] = array
+    else:  # numpy goes along the last axis, whose elements each lie in another line of the cache.
+        for start in range(0, array.shape[-1], _BLOCK_COLUMNS):
+            copy[..., start : start + _BLOCK_COLUMNS] = array[..., start : start + _BLOCK_COLUMNS]
     return tensor_over(memory, array.shape, dtype)
 
 

@@ -6,6 +6,7 @@ ignores: it then runs the block on each call. The value 3 is for a guard, its bo
 next to no time on ordinary inputs. They stay in the kernel, and are only left out of estimates.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tvm
@@ -14,6 +15,7 @@ from tvm.s_tir import SBlock, SBlockRealize
 
 from tircost.ir.attributes import LAYOUT_FREE_BUFFERS, layout_free_buffers
 from tircost.ir.blocks import root_with
+from tircost.ir.tir import signature
 from tircost.ir.walk import contains, nodes
 
 MARK = "meta_schedule.layout_rewrite_preproc"
@@ -28,6 +30,11 @@ class Split(NamedTuple):
     each_call: tvm.IRModule
     # For each argument of `each_call`, its position in the program's arguments followed by the prepared buffers.
     sources: list[int]
+
+    @property
+    def prepared(self) -> Sequence[Any]:
+        """The type and the shape of each buffer that `once` writes."""
+        return signature(self.once)[len(self.weights) :]
 
 
 def _is_marked(root: Any) -> bool:

@@ -12,6 +12,9 @@ from tircost.backend import backend_for
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.ir.tir import kernels_of
 
+# Code that is not to be optimized needs none of these, and they take half of its lowering.
+_TIDYING = ("s_tir.HoistIfThenElse", "s_tir.RenormalizeSplitPattern", "tirx.RemoveNoOp")
+
 
 @contextlib.contextmanager
 def limited(seconds: float, cpu_time: bool) -> Iterator[None]:
@@ -38,7 +41,8 @@ def lowering(
     backend, config = backend_for(target), {"tirx.disable_assert": not checked}
     for _, func in kernels_of(mod):
         config |= backend.build_config(func)
-    with tvm.transform.PassContext(config=config, disabled_pass=list(skipped)):
+    tidying = _TIDYING if target.attrs.get("opt-level") == 0 else ()
+    with tvm.transform.PassContext(config=config, disabled_pass=[*skipped, *tidying]):
         yield backend.tir_pipeline()
 
 

@@ -10,8 +10,9 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
 
+from tircost.ir.attributes import LOOP_PARTITION_HINT
 from tircost.ir.blocks import move_last, outer_blocks, read_index, statements_of
-from tircost.ir.expressions import all_constant, constant_or, operator_name
+from tircost.ir.expressions import all_constant, constant_or, intrinsic_name, operator_name
 from tircost.ir.walk import contains, nodes
 
 _TILE_ELEMENTS = 64
@@ -31,9 +32,13 @@ def threads_cooperate(mod: tvm.IRModule) -> bool:
 
 def on_host(mod: tvm.IRModule) -> tvm.IRModule:
     """The program with loops for its threads, arithmetic for its dot products, and no hints but to peel."""
-    # These bring pandas, which a worker that imports this module has no use for.
-    from tircost.ir.attributes import LOOP_PARTITION_HINT
-    from tircost.space.variants.dot_instructions import portable
+
+    def portable(call: Any) -> Any:
+        if intrinsic_name(call) != "call_pure_extern":
+            return call
+        from tircost.space.variants import dot_instructions  # It brings pandas, which takes a worker 0.2 s.
+
+        return dot_instructions.portable(call)
 
     def unbound(loop: tirx.For) -> tirx.Stmt:
         kind = loop.kind if loop.kind == tirx.ForKind.VECTORIZED else tirx.ForKind.SERIAL

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ _PROBE_SLOWDOWN = 100  # The probe tests each step, and does one at a time.
 _FIRST_PLACES = 16
 _GROWTH = 4, 64  # The least and the most, from one sample to the next that is tried.
 _OVERDRAFT = 1.5
-_KEPT_PACKINGS = 16
+PACKING_LEVEL = 0  # LLVM's passes would take longer than they save.
 _FROM_LIBM = ("erf", "atan", "atan2", "asin", "acos", "asinh", "acosh", "atanh", "hypot", "log1p", "tan")
 
 Rewrite = Callable[[tirx.PrimFunc], tirx.PrimFunc]
@@ -52,25 +52,24 @@ def _in_float32(call: Any) -> Any:
 
 
 @cache
-def _host(level: int) -> tvm.target.Target:
+def host_target(level: int) -> tvm.target.Target:
     return tvm.target.Target(dict(resolve("native", 1).export()) | {"opt-level": level})
+
+
+def ready_for_host(program: tvm.IRModule) -> tvm.IRModule:
+    func = program["main"]
+    func = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _in_float32)))
+    return tvm.IRModule({"main": func})
 
 
 def built_for_host(program: tvm.IRModule, level: int) -> Any:
     """Below LLVM's `level` 2 it builds in a fifth of the time, and scalar loops may take ten times as long."""
-    func = program["main"]
-    body = tvm_ffi.structural_map(func.body, (tvm.ir.Call, _in_float32))
-    return compile_kernel(tvm.IRModule({"main": func.with_body(body)}), _host(level), checked=False)["main"]
+    return compile_kernel(ready_for_host(program), host_target(level), checked=False)["main"]
 
 
-@lru_cache(_KEPT_PACKINGS)
-def _packing(key: tvm_ffi.StructuralKey) -> Any:
-    return built_for_host(on_host(key.key), 0)  # LLVM's passes would take longer than they save.
-
-
-def compiled_packing(parts: weights.Split) -> Any:
-    """The part of a program that runs once. Kernels that differ only in their epilogues share it."""
-    return _packing(tvm_ffi.StructuralKey(parts.once))
+def compiled_packings(splits: Sequence[weights.Split]) -> list[Any]:
+    """The parts of programs that run once."""
+    return [built_for_host(on_host(each.once), PACKING_LEVEL) for each in splits]
 
 
 def _level_for(program: tvm.IRModule, flops: float) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -22,6 +23,7 @@ from tircost.verify.tolerance import FLOAT_TYPES
 _PERIOD = 262_139
 _CHEAP = 3e6  # Up to this many operations and elements, runs cost nothing beside the build.
 _FEW_ROWS = 4
+_KEPT_DRAWS = 16  # Each nudge starts from the same values, and so do the large arrays of other kernels.
 
 # What a band of rows is multiplied by: for most types, and for float16, whose range ends at 65504.
 _SCALES = {"tiny": (1e-9, 1e-2), "tens": (10.0, 4.0), "hundreds": (100.0, 12.0), "large": (1e9, 60.0)}
@@ -78,6 +80,17 @@ _GROUPS = (
 )
 
 
+@lru_cache(_KEPT_DRAWS)
+def _reals(dtype: str, low: float, high: float, count: int, seed: int) -> np.ndarray:
+    entry = {"fill": "real", "dtype": dtype, "low": low, "high": high, "shape": [count]}
+    return make_arrays([entry], seed)[0]
+
+
+@lru_cache(_KEPT_DRAWS)
+def _coins(seed: int, pattern: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, pattern]).integers(0, 2, count, "int8")
+
+
 class InputSet(NamedTuple):
     """A kernel's arguments. Each float is changed by the share `nudge`, up or down as `pattern` draws it.
 
@@ -113,10 +126,13 @@ class InputSet(NamedTuple):
         entry, seed, *_ = self.recipe(position)
         count = math.prod(entry["shape"] or ())
         period = min(count, _PERIOD) if entry["fill"] in ("real", "integer") else count
-        (values,) = make_arrays([entry | {"shape": [period]}], seed)
-        if self.nudge and entry["fill"] == "real":
-            signs = 2.0 * np.random.default_rng([seed, self.pattern]).integers(0, 2, period, "int8") - 1
-            values = (values * (1 + self.nudge * signs)).astype(entry["dtype"])
+        if entry["fill"] == "real":
+            values = _reals(entry["dtype"], entry["low"], entry["high"], period, seed)
+            if self.nudge:
+                factors = np.array([1 - self.nudge, 1 + self.nudge])
+                values = (values * factors.take(_coins(seed, self.pattern, period))).astype(entry["dtype"])
+        else:
+            (values,) = make_arrays([entry | {"shape": [period]}], seed)
         if entry["shape"] is None:
             return values.item()
         values = repeated(values, entry["shape"])

@@ -124,9 +124,10 @@ class _Expected:
         places, values = as_sample(changed)
         right = self.values[places]
         with np.errstate(all="ignore"):
-            step = np.abs(values.astype("float64") - right.astype("float64")) * scale
-        step = np.nan_to_num(step, nan=np.inf, posinf=np.inf)
-        step[~(differing(values, right, 0.0) & self.is_known[places])] = 0
+            step = np.abs(values.astype("float64") - right) * scale
+        odd = np.flatnonzero(np.isnan(step))
+        step[odd] = np.where(differing(values[odd], right[odd], 0.0), np.inf, 0)
+        step[~self.is_known[places]] = 0
         self.moved[places] = np.maximum(self.moved[places], step if self.is_float else np.ceil(step))
 
     def unequal(self, found: Output) -> Sample:
@@ -233,9 +234,9 @@ class Reference:
         for pattern in range(_NUDGES):
             if pattern == _FIRST_NUDGES and inputs.is_extreme:
                 yield [Request(inputs, choice=each) for each in CHOICES], 1.0, False
-            if self._types:
-                both_ways = [Request(inputs._replace(nudge=sign * size, pattern=pattern)) for sign in (1, -1)]
-                yield both_ways, share / size, pattern >= _FIRST_NUDGES
+            for sign in (1, -1) if self._types else ():
+                nudged = inputs._replace(nudge=sign * size, pattern=pattern)
+                yield [Request(nudged)], share / size, pattern >= _FIRST_NUDGES and sign == 1
 
     def _outside(self, inputs: InputSet, expected: _Expected, found: Sample) -> Sample:
         if not len(found.places):

@@ -12,15 +12,14 @@ import tvm
 
 from tircost.compiler.checks import dirty_scratch
 from tircost.compiler.freed_memory import WORTH_GIVING_BACK, give_back_memory
+from tircost.compiler.packings import Packing
 from tircost.graph.ieee import strict_kernel
-from tircost.ir import weights
 from tircost.ir.tensors import copied
-from tircost.ir.tir import signature
 from tircost.measure import MeasureContext, kernel_runner
 from tircost.measure.building import compile_kernel
 from tircost.measure.checking import matching
 from tircost.measure.host_lowering import DIRT, on_host, with_dirty_scratch
-from tircost.measure.host_runs import PlainKernel, compiled_packing, schedule_outputs
+from tircost.measure.host_runs import PlainKernel, schedule_outputs
 from tircost.measure.measurer import QUICK_FLOPS
 from tircost.measure.reference_runs import budgets
 from tircost.targets import cores_of
@@ -34,28 +33,34 @@ class Compiled(NamedTuple):
 
     library: Path
     name: str
-    is_prepacked: bool  # Whether it is only the part that runs on each call.
+    packing: Packing | None  # With one, the kernel is only the part that runs on each call.
     is_strict: bool  # Whether it keeps IEEE's rules. The unscheduled kernel then has to as well.
     uses_unset_registers: bool  # No run of this code can choose what those hold.
 
 
-def _whole(program: tvm.IRModule, compiled: Compiled) -> Callable[..., Any]:
+def needs_program(compiled: Compiled | None) -> bool:
+    """Whether the check has to build the program itself, with its scratch memory filled."""
+    return compiled is None or compiled.uses_unset_registers
+
+
+def _whole(compiled: Compiled) -> Callable[..., Any]:
     """A function of the kernel's own arguments."""
-    function = dirty_scratch.kernel(compiled.library, compiled.name)
-    parts = weights.split(program) if compiled.is_prepacked else None
-    if parts is None:
+    function, packing = dirty_scratch.kernel(compiled.library, compiled.name), compiled.packing
+    if packing is None:
         return function
-    once, shapes = compiled_packing(parts), signature(parts.once)[len(parts.weights) :]
+    once = packing.load()
     packed_from: list[Any] = []
     prepared: list[Any] = []
 
     def both(*arguments: Any) -> None:
-        given = [arguments[at] for at in parts.weights]
+        given = [arguments[at] for at in packing.weights]
         if not packed_from or not all(new is old for new, old in zip(given, packed_from, strict=True)):
             packed_from[:] = given
-            prepared[:] = [copied(np.broadcast_to(np.array(DIRT, dtype), shape)) for dtype, shape in shapes]
+            prepared[:] = [
+                copied(np.broadcast_to(np.array(DIRT, dtype), shape)) for dtype, shape in packing.prepared
+            ]
             once(*given, *prepared)
-        function(*([*arguments, *prepared][at] for at in parts.sources))
+        function(*([*arguments, *prepared][at] for at in packing.sources))
 
     return both
 
@@ -68,28 +73,29 @@ def _with_dirty_scratch(context: MeasureContext, program: tvm.IRModule) -> Any:
 
 
 def _verdict(
-    context: MeasureContext, rounding: Rounding, program: tvm.IRModule, compiled: Compiled | None
+    context: MeasureContext, rounding: Rounding, program: tvm.IRModule | None, compiled: Compiled | None
 ) -> Verdict | None:
     rewrite = (lambda func: strict_kernel(func, on_cpu=True)) if compiled and compiled.is_strict else None
     arguments = Arguments(tvm.cpu())
     plain = PlainKernel(context.mod, context.flops, rounding, rewrite, arguments)
     reference = Reference(context.mod, context.target, context.input_sets, budgets(context), rounding)
     reference.prepare(plain)
-    needs_filling = compiled is None or compiled.uses_unset_registers
-    if needs_filling and reference.difference(_with_dirty_scratch(context, program), plain):
+    if program is not None and reference.difference(_with_dirty_scratch(context, program), plain):
         return None
-    if compiled is None:
-        function = compile_kernel(program, context.target, checked=False)["main"]
-    else:
-        function = _whole(program, compiled)
+    function = (
+        _whole(compiled) if compiled else compile_kernel(program, context.target, checked=False)["main"]
+    )
     outputs = [kernel_runner.outputs_of(function, inputs, arguments) for inputs in context.input_sets]
     return None if reference.difference(outputs, plain) else matching(reference)
 
 
 def verdict_if_right(
-    context: MeasureContext, rounding: Rounding, program: tvm.IRModule, compiled: Compiled | None
+    context: MeasureContext, rounding: Rounding, program: tvm.IRModule | None, compiled: Compiled | None
 ) -> Verdict:
-    """The process ends if the program differs, or if anything fails: it may have written anywhere."""
+    """The process ends if the program differs, or if anything fails: it may have written anywhere.
+
+    The program is None unless it is needed, since it is slow to send.
+    """
     kernel_runner.silence()
     kernel_runner.set_threads(cores_of(context.target))
     before = psutil.Process().memory_info().rss

@@ -16,8 +16,9 @@ from _tircost_base.progress import progress
 from _tircost_base.workers import PRELOADED, map_unordered
 from tircost.compiler import building
 from tircost.compiler.checks import dirty_scratch, kernel_worker
-from tircost.compiler.checks.kernel_worker import Compiled
+from tircost.compiler.checks.kernel_worker import Compiled, needs_program
 from tircost.compiler.objects import ObjectCompiler, has_separate_kernels, kernels_by_symbol
+from tircost.compiler.packings import PackingCompiler
 from tircost.graph.ieee import is_strict
 from tircost.ir import weights
 from tircost.ir.attributes import LAYOUT_FREE_BUFFERS
@@ -31,14 +32,9 @@ from tircost.verify.verdict import Verdict
 PRELOADED.extend([kernel_worker.__name__, ObjectCompiler.__module__])
 
 
-def _is_prepacked(kernel: Any, program: tvm.IRModule) -> bool:
-    return LAYOUT_FREE_BUFFERS in program["main"].attrs and LAYOUT_FREE_BUFFERS not in kernel.attrs
-
-
-def _takes_the_same_arguments(kernel: Any, program: tvm.IRModule) -> bool:
-    """One for a range of sizes may take further sizes."""
-    own = weights.timed_part(program) if _is_prepacked(kernel, program) else program
-    return len(kernel.params) == len(own["main"].params)
+def _parts(kernel: Any, program: tvm.IRModule) -> weights.Split | None:
+    """None unless the library's kernel is only the program's part that runs on each call."""
+    return None if LAYOUT_FREE_BUFFERS in kernel.attrs else weights.split(program)
 
 
 @dataclass
@@ -48,6 +44,7 @@ class KernelChecker:
     mod: tvm.IRModule
     target: tvm.target.Target
     compiler: ObjectCompiler
+    packings: PackingCompiler
     folder: Path
     show: bool
 
@@ -59,21 +56,26 @@ class KernelChecker:
         if not has_separate_kernels(lowered):
             return {}
         owners = {symbol: by_name[task] for symbol, task in building.tasks_by_symbol(lowered).items()}
-        kernels = {
-            symbol: kernel
-            for symbol, kernel in kernels_by_symbol(lowered).items()
-            if symbol in owners and _takes_the_same_arguments(kernel, owners[symbol].schedule.mod)
-        }
+        kernels = {}
+        splits: dict[str, weights.Split] = {}
+        for symbol, kernel in kernels_by_symbol(lowered).items():
+            if symbol in owners:
+                parts = _parts(kernel, program := owners[symbol].schedule.mod)
+                # One for a range of sizes may take further sizes.
+                if len(kernel.params) == len((parts.each_call if parts else program)["main"].params):
+                    kernels[symbol] = kernel
+                    splits |= {symbol: parts} if parts else {}
         objects = self.compiler.try_to_compile(kernels)
         library = Path(tempfile.mkdtemp(dir=self.folder), "kernels.so")
         if objects:
             dirty_scratch.link(objects, library)
+        packings = dict(zip(splits, self.packings.try_to_compile(list(splits.values())), strict=True))
         found: dict[Task, list[Compiled | None]] = {}
-        for symbol, kernel in kernels.items():
-            is_prepacked = _is_prepacked(kernel, owners[symbol].schedule.mod)
+        for symbol in kernels:
             is_unset = objects.get(symbol) in self.compiler.with_unset_registers
-            compiled = Compiled(library, symbol, is_prepacked, is_strict(lowered), is_unset)
-            found.setdefault(owners[symbol].task, []).append(compiled if symbol in objects else None)
+            compiled = Compiled(library, symbol, packings.get(symbol), is_strict(lowered), is_unset)
+            is_whole = symbol in objects and (symbol not in splits or packings[symbol])
+            found.setdefault(owners[symbol].task, []).append(compiled if is_whole else None)
         return found
 
     def __call__(self, proposals: Sequence[Proposal]) -> dict[Task, Verdict]:
@@ -91,7 +93,10 @@ class KernelChecker:
             if None not in compiled.get(proposal.task, ())
             for each in compiled.get(proposal.task, [None])
         ]
-        calls = ((each.context, rounding_of(each.task.mod), each.schedule.mod, own) for each, own in jobs)
+        calls = (
+            (each.context, rounding_of(each.task.mod), each.schedule.mod if needs_program(own) else None, own)
+            for each, own in jobs
+        )
         timeout = GRACE_SECONDS + max((each.context.flops for each in proposals), default=0) / 1e8
         matches, doubted = {}, set()
         with progress("checking", len(jobs), self.show) as advance:

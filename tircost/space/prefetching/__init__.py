@@ -1,5 +1,7 @@
 """Prefetches for a library's kernels: of their `panels` of weights, and of what their tiles' `results` touch."""
 
+from functools import lru_cache
+
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -10,6 +12,8 @@ from tircost.ir.blocks import in_sequence, loop_with
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.space.prefetching.panels import panels_of, prefetches_of
 from tircost.space.prefetching.results import prefetches_of_results
+
+_KEPT = 8  # The choice of a form and that of a schedule ask about the same program.
 
 
 def with_prefetches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -24,10 +28,16 @@ def with_prefetches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.For, extended))) if ahead else kernel
 
 
+@lru_cache(_KEPT)
+def _is_prefetched(kernel: tirx.PrimFunc) -> bool:
+    given = set(kernel.params) - set(layout_free_buffers(kernel))
+    timed = weights.timed_part(tvm.IRModule({"main": kernel}))
+    return any(each.buffer not in given for each in panels_of(timed["main"]))
+
+
 def is_prefetched(program: tvm.IRModule) -> bool:
     """Whether a scheduled kernel's weights will be, in a library."""
-    given = set(program["main"].params) - set(layout_free_buffers(program["main"]))
-    return any(each.buffer not in given for each in panels_of(weights.timed_part(program)["main"]))
+    return _is_prefetched(program["main"])
 
 
 def add_prefetches(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
