@@ -26,13 +26,13 @@ import tircost
 from tircost import frontends
 from tircost.frontends.onnx import quantizing
 
-_CALIBRATING, _SCORED = 4, 12
+_CALIBRATING = 4
 
 
 def _passages(tokenizer: str, tokens: int) -> list[dict[str, np.ndarray]]:
     text = " ".join(Path(__file__).parents[1].joinpath("LICENSE").read_text().split())
     ids = transformers.AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids
-    return [{"x": each} for each in np.reshape(ids[: (_CALIBRATING + _SCORED) * tokens], (-1, 1, tokens))]
+    return [{"x": each} for each in np.reshape(ids[: len(ids) // tokens * tokens], (-1, 1, tokens))]
 
 
 def _logits(run: Callable[[Any], Any], passages: list[Any]) -> np.ndarray:

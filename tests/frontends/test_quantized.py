@@ -101,6 +101,23 @@ def test_only_bytes_pass_between_kernels_and_each_step_is_the_standard_s(name, t
     assert "float32" not in {signature(each.mod)[-1][0] for each in tasks}
 
 
+@pytest.mark.parametrize("data", ["uint8", "int8"])
+@pytest.mark.parametrize("bias", [0, 1000])
+def test_a_sum_next_to_a_tie_goes_to_the_nearer_step(data, bias, tmp_path):
+    weights, biases = np.arange(40, 104, dtype="int8"), np.full(64, bias, "int32")
+    sums = 101 * weights.astype("int32") + biases
+    factors = ((np.arange(64) + 20.5) / sums).astype("float32")
+    text = """a = DequantizeLinear(x, s) v = DequantizeLinear<axis = 1>(w, ws) c = DequantizeLinear<axis = 0>(b, ws)
+        r = Gemm(a, v, c) y = QuantizeLinear(r, s, z)"""
+    constants = {"w": weights[None], "ws": factors, "b": biases, "s": scale(1), "z": np.array(3, data)}
+    inputs = {"x": np.array([[101]], data)}
+    model = model_of(text, inputs, constants)
+    _, library = compiled(network_of(model, tmp_path), targets.resolve("native", 1), tmp_path)
+    exact = np.rint(sums * factors.astype("float64"))
+    assert (exact != np.rint(sums.astype("float32") * factors)).sum() > 8
+    np.testing.assert_array_equal(library(inputs)["y"][0], exact + 3)
+
+
 def test_scales_along_the_sum_stay_in_it(tmp_path):
     assert_standard(*layer("c = MatMul(a, v)", (5, 12), (12, 8), axis=0), tmp_path)
 

@@ -18,6 +18,9 @@ from tircost.frontends.operators.tensor import Tensor, are_small, constant, emit
 BYTES = ("int8", "uint8")
 _MOST_TERMS = (2**31 - 1) // 255**2  # Of a sum that is sure to fit 32 bits.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**40  # The product of two, and of any sum, is a normal float.
+_ROUNDER = 3 * 2**22  # A float32 sum with it is a whole number, if the other term is below a third of it.
+_LARGEST_SUMS = {"int32": 2**31 - 1, "float32": 2**24}  # That are exact.
+_BIAS_ROUNDING = 2.0**-22  # A quantized bias and its scale have each been rounded to float32.
 
 
 def _flipped(steps: Tensor) -> Tensor:
@@ -106,8 +109,11 @@ class Dequantized(Tensor):
 class ScaledSums(Tensor):
     """`sums * factor + offset` in float32. A bias and the next quantization's scale go into the two constants."""
 
-    def __init__(self, sums: Tensor, factor: np.ndarray, offset: np.ndarray | float = 0.0) -> None:
+    def __init__(
+        self, sums: Tensor, terms: Size, factor: np.ndarray, offset: np.ndarray | float = 0.0
+    ) -> None:
         super().__init__(sums.shape, "float32")
+        self._terms = terms
         self._sums, self._factor, self._offset = sums, factor.astype("float64"), np.asarray(offset)
 
     @property
@@ -121,17 +127,36 @@ class ScaledSums(Tensor):
             return super().__add__(other)
         if not graph.same_shape(graph.broadcast_shape(self.shape, bias.shape), self.shape):
             return super().__add__(other)
-        return ScaledSums(self._sums, self._factor, bias.known.astype("float64"))
+        return ScaledSums(self._sums, self._terms, self._factor, bias.known.astype("float64"))
 
     __radd__ = __add__
 
-    def in_steps_of(self, scale: np.ndarray) -> Tensor | None:
-        """Rounded to whole steps, as int32. None unless each is sure to fit, with room for a zero point."""
+    def in_steps_of(self, scale: np.ndarray) -> tuple[Tensor, int] | None:
+        """Rounded to whole steps, as int32, and what stands for none. None unless each is sure to fit, with room left."""
         with np.errstate(all="ignore"):
             factor, offset = self._factor / scale, self._offset / scale
             if not (abs(factor) * 2**31 + abs(offset) < 2**31 - 2**17).all():
                 return None
-        return round_to_even(ScaledSums(self._sums, factor, offset)).astype("int32")
+        steps = ScaledSums(self._sums, self._terms, factor, offset)
+        once = steps._rounded_once()
+        return (round_to_even(steps).astype("int32"), 0) if once is None else (once, _ROUNDER)
+
+    def _rounded_once(self) -> Tensor | None:
+        """A product that is first rounded to float32 may land on a tie. One multiply-add rounds it straight to steps.
+
+        The offset must then go into the sums, as a quantized bias can. None if it cannot, or if the steps are too many.
+        """
+        bias = np.rint(units := self._offset / self._factor)
+        if not np.allclose(bias, units, rtol=_BIAS_ROUNDING, atol=0):
+            return None
+        largest = (
+            min(_LARGEST_SUMS[self._sums.dtype], _ROUNDER / 3 / abs(self._factor).max()) - abs(bias).max()
+        )
+        if largest <= 0 or not graph.always(self._terms <= int(largest // 255**2)):
+            return None
+        sums = self._sums + constant(bias, self._sums.dtype) if bias.any() else self._sums
+        moved = sums.astype("float32") * constant(self._factor, "float32") + float(_ROUNDER)
+        return moved.astype("int32")
 
 
 def _fits_32_bits(summed: Sequence[Size]) -> bool:
@@ -157,7 +182,7 @@ def integer_product(a: Tensor, b: Tensor) -> Tensor | None:
         return None
     left, right = _factor(a, "uint8"), _factor(b, "int8")
     sums = emit(relax.op.matmul(left.expr, right.expr, "int32"))
-    return ScaledSums(sums, a.scale * b.scale)
+    return ScaledSums(sums, a.shape[-1], a.scale.astype("float64") * b.scale)
 
 
 def narrow_weight(steps: np.ndarray, zero_point: np.ndarray) -> Tensor:
@@ -180,4 +205,4 @@ def integer_convolution(
         sums = sums_of(x.centred(), constant(factors.known, "float32"))
     else:
         sums = sums_of(_factor(x, "uint8"), factors)
-    return ScaledSums(sums, x.scale * weight.scale.swapaxes(0, 1))
+    return ScaledSums(sums, prod(weight.shape[1:]), x.scale.astype("float64") * weight.scale.swapaxes(0, 1))

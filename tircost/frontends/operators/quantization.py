@@ -52,17 +52,19 @@ def _is_constant(parameter: Tensor | None, values: np.ndarray) -> bool:
     return known is not None and bool(np.all(known == values))
 
 
-def saturated(steps: Tensor, zero_point: Tensor | None, dtype: str) -> Tensor:
+def saturated(steps: Tensor, zero_point: Tensor | None, dtype: str, origin: int = 0) -> Tensor:
+    """`origin` is the number that stands for no steps."""
     if dtype not in INTEGERS or np.iinfo(dtype).bits > 16:
         raise Unsupported(f"the type {dtype} is not supported")
     if dtype == "int8" and steps.known is None and (zero_point is None or zero_point.known is not None):
         moved = constant(np.int32(128)) if zero_point is None else zero_point.astype("int32") + 128
-        return SignedSteps(saturated(steps, moved, "uint8"))
+        return SignedSteps(saturated(steps, moved, "uint8", origin))
     if steps.is_float:  # Integers saturate in fewer instructions.
         steps = round_to_even(clip(steps, -_MOST_STEPS, _MOST_STEPS)).astype("int32")
     if zero_point is not None and not _is_zero(zero_point):
         steps = steps + zero_point.astype(steps.dtype)
-    return clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    limited = clip(steps, origin + np.iinfo(dtype).min, origin + np.iinfo(dtype).max)
+    return (limited - origin if origin else limited).astype(dtype)
 
 
 @movement("QuantizeLinear com.microsoft.QuantizeLinear")
@@ -84,8 +86,9 @@ def quantize(
         same = x.with_steps_as(dtype)
         if _is_constant(scale, same.scale) and _is_constant(zero_point, same.zero_point):
             return SignedSteps(x.steps) if (x.steps.dtype, dtype) == ("uint8", "int8") else same.steps
-    steps = x.in_steps_of(scale.known) if isinstance(x, ScaledSums) and scale.known is not None else None
-    return saturated(x.astype("float32") / scale if steps is None else steps, zero_point, dtype)
+    found = x.in_steps_of(scale.known) if isinstance(x, ScaledSums) and scale.known is not None else None
+    steps, origin = found or (x.astype("float32") / scale, 0)
+    return saturated(steps, zero_point, dtype, origin)
 
 
 def packed_rows(x: Tensor, scales: Tensor, zero_points: Tensor | None, block: int) -> PackedRows:
