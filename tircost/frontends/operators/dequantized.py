@@ -132,7 +132,7 @@ class ScaledSums(Tensor):
     __radd__ = __add__
 
     def in_steps_of(self, scale: np.ndarray) -> tuple[Tensor, int] | None:
-        """Rounded to whole steps, as int32, and what stands for none. None unless each is sure to fit, with room left."""
+        """Whole steps as int32, and their origin. None unless each is sure to fit, with room for a zero point."""
         with np.errstate(all="ignore"):
             factor, offset = self._factor / scale, self._offset / scale
             if not (abs(factor) * 2**31 + abs(offset) < 2**31 - 2**17).all():
