@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, te, topi
 
 import featurize
 import tircost
@@ -161,9 +161,8 @@ def test_a_panel_with_more_runs_than_its_sum_has_turns_is_not_prefetched():
         tvm.ir.assert_structural_equal(prefetching.with_prefetches(kernel), kernel)
 
 
-def test_a_tile_prefetches_the_lines_of_a_large_result_and_residual():
-    assert not any(prefetching.prefetches_of_results(tiled("matmul:96x128x64,then=add")["main"]).values())
-    kernel = tiled("matmul:1200x128x64,then=add")["main"]
+def prefetched_results(kernel):
+    """The lines of each buffer."""
     (steps,) = prefetching.prefetches_of_results(kernel).values()
     loads, found = [nodes(each, tvm.ir.TensorLoad)[0] for each in steps], defaultdict(set)
     counters = set(nodes([each.indices[-1] for each in loads], tvm.ir.Var))
@@ -176,7 +175,21 @@ def test_a_tile_prefetches_the_lines_of_a_large_result_and_residual():
             found[load.source].add(
                 int(tvm.sym.Analyzer().simplify(substituted(load.indices[-1], values))) // 16
             )
-    assert found == {each: set(range(1200 * 8)) for each in list(kernel.params)[2:]}
+    return found
+
+
+def test_a_tile_prefetches_the_lines_of_a_large_result_and_residual():
+    assert not any(prefetching.prefetches_of_results(tiled("matmul:96x128x64,then=add")["main"]).values())
+    kernel = tiled("matmul:1200x128x64,then=add")["main"]
+    assert prefetched_results(kernel) == {each: set(range(1200 * 8)) for each in list(kernel.params)[2:]}
+
+
+def test_tiles_whose_results_are_transposed_later_prefetch_them_too():
+    image, filters = te.placeholder((1, 3, 74, 224)), te.placeholder((32, 3, 7, 7))
+    func = te.create_prim_func([image, filters, topi.nn.conv2d_nchw(image, filters, 2, 3, 1)])
+    stem = tvm.IRModule({"main": func.with_attr("layout_free_buffers", [1])})
+    kernel = Space(stem, targets.resolve("znver5", 1)).first()[0].mod["main"]
+    assert prefetched_results(kernel) == {kernel.params[-1]: set(range(32 * 37 * 112 // 16))}
 
 
 def test_a_library_prefetches_its_weights(tmp_path):

@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.relax import op
 
 import tircost
-from tircost.runtime import description, host, weights
+from tircost.runtime import description, host, huge_pages, weights
 
 SIZE = 2**16
 ONES = np.ones(SIZE, "float32")
@@ -132,3 +132,22 @@ def test_large_weights_are_read_in_place_and_the_library_is_unloaded(module, bui
     np.testing.assert_equal(*model(x=table[0]).values(), table + table[0])
     del model
     assert Path("/proc/self/maps").read_text().count("tircost-library") <= before
+
+
+def test_only_whole_pages_that_are_new_become_huge():
+    mb = 2**20
+    before = [range(0, 5 * mb), range(20 * mb, 24 * mb), range(40 * mb, 44 * mb)]
+    after = [range(0, 9 * mb), range(15 * mb, 24 * mb), range(31 * mb, 33 * mb), before[-1]]
+    assert sorted(huge_pages._new_pages(before, after)) == [4 * mb, 6 * mb, 16 * mb, 18 * mb]
+
+
+@pytest.mark.skipif(not huge_pages._are_on_request(), reason="the system does not give huge pages on request")
+def test_huge_pages_are_asked_for_and_the_weights_stay(module, build, monkeypatch):
+    table = np.random.default_rng(0).standard_normal((2**17 + 5, 64), "float32")  # More than malloc recycles.
+    path = build(module({"x": ((64,), "float32")}, lambda x: [relax.op.add(x, relax.const(table))]))
+    pages, find = [], huge_pages._new_pages
+    monkeypatch.setattr(huge_pages, "_new_pages", lambda *maps: pages.extend(find(*maps)) or pages)
+    tircost.CompiledModel(path, huge_pages=False)
+    assert not pages
+    np.testing.assert_equal(*tircost.CompiledModel(path)(x=table[0]).values(), table + table[0])
+    assert len(pages) >= 15

@@ -34,7 +34,7 @@ def on_host(mod: tvm.IRModule) -> tvm.IRModule:
     """The program with loops for its threads, arithmetic for its dot products, and no hints but to peel."""
 
     def portable(call: Any) -> Any:
-        if intrinsic_name(call) != "call_pure_extern":
+        if not intrinsic_name(call).startswith("call_"):
             return call
         from tircost.space.variants import dot_instructions  # It brings pandas, which takes a worker 0.2 s.
 

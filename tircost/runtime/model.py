@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from _tircost_base.errors import TircostError
 from tircost.runtime import host, threads
 from tircost.runtime.conversion import as_array, converted
 from tircost.runtime.description import description_path, read_description
+from tircost.runtime.huge_pages import in_huge_pages
 from tircost.runtime.loading import load_library
 from tircost.runtime.sizes import Range, sizes_in
 from tircost.runtime.virtual_machine import VirtualMachine
@@ -27,12 +29,12 @@ class CompiledModel:
 
     Any number of threads may call it at once, and so may a forked child. Each call runs on as many threads as the
     library was tuned for, unless `TVM_NUM_THREADS` is set. In `inputs`, a size that varies is a name, and `ranges`
-    has its `low` and `high` ends.
+    has its `low` and `high` ends. With `huge_pages`, it takes longer to load, and reads its weights faster.
 
     A library is native code: load only one that you trust.
     """
 
-    def __init__(self, library: str | os.PathLike[str]) -> None:
+    def __init__(self, library: str | os.PathLike[str], *, huge_pages: bool = True) -> None:
         self._description = description = read_description(Path(library))
         self.inputs = description.inputs
         self.ranges: dict[str, Range] = description.ranges
@@ -41,7 +43,8 @@ class CompiledModel:
         self._device = host.prepare_for(description)
         from tircost.runtime import tensors  # It looks up functions of TVM's runtime, which is loaded now.
 
-        self._library = threads.between_forks(load_library, Path(library), description)
+        with in_huge_pages() if huge_pages and description.is_cpu else nullcontext():
+            self._library = threads.between_forks(load_library, Path(library), description)
         self._machine = threads.between_forks(VirtualMachine, self._library, self._device)
         if description.digest is None:
             self._require_same_arguments(Path(library))

@@ -76,6 +76,25 @@ def test_bfloat16_is_multiplied_in_pairs(target, code, dtype):
     np.testing.assert_allclose(run_here(program, a, b, np.zeros(shapes[2], "float32")), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "form", "depth"),
+    [
+        (ZEN5, "int8", "byte-quads", 62),
+        (ZEN3, "int8", "int16-pairs", 32),
+        (ZEN5, "float32", "bfloat16-pairs", 47),
+    ],
+)
+def test_an_operand_that_lies_in_rows_is_transposed_in_registers(target, dtype, form, depth):
+    task = task_of(f"batch_matmul:2x24x43x{depth},layout=nt,dtype={dtype}", target, {})
+    program = best_guess(variants(at_precision(task, "bfloat16").mod, target)[form], target)
+    code = compile_kernel(program, target).inspect_source("s")
+    assert "dots_words" in program.script() and re.search("unpck[lh]", code)
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, (2, rows, depth)).astype(dtype) for rows in (24, 43))
+    found = run_here(program, a, b, np.zeros((2, 24, 43), dtype.replace("int8", "int32")))
+    np.testing.assert_array_equal(found, a.astype(int) @ b.swapaxes(1, 2))
+
+
 def pairs_with_a_bias(depth):
     a, b, bias = (te.placeholder(each, "float32") for each in ((5, depth), (depth, 32), (32,)))
     total = (topi.matmul(a, b) + bias).astype("bfloat16")

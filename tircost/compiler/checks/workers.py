@@ -59,7 +59,7 @@ def explain_outputs(
 @cache
 def _model(path: Path, cores: int) -> CompiledModel:
     set_threads(cores)
-    return CompiledModel(path)
+    return CompiledModel(path, huge_pages=False)  # It is called too few times for them to pay.
 
 
 def run_library(path: Path, cores: int, inputs: Arrays, is_timed: bool) -> tuple[Arrays, float]:

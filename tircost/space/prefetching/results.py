@@ -53,12 +53,27 @@ def _lines(access: Any, outer: Sequence[tirx.For], inner: Sequence[tirx.For]) ->
     return [prefetch(buffer, first + int(each)) for each in starts]
 
 
+def _tile_by_tile(summing: Store, writing: Store) -> Store:
+    """Results that are transposed are written after a row of tiles. This is as if each tile wrote its own."""
+    depth = sum(each in summing.loops for each in writing.loops)
+    if depth in (len(summing.loops), len(writing.loops)):
+        return writing
+    tiles, again = summing.loops[depth], writing.loops[depth]
+    if int(tiles.extent) < int(again.extent) or not tiles.kind == again.kind == tirx.ForKind.SERIAL:
+        return writing
+    turn = tiles.loop_var * int(again.extent) // int(tiles.extent)
+    same = {again.loop_var: turn.astype(again.loop_var.ty.dtype)}
+    bound = {axis: substituted(value, same) for axis, value in writing.bound.items()}
+    return Store(writing.realize, (*writing.loops[:depth], tiles, *writing.loops[depth + 1 :]), bound)
+
+
 def prefetches_of_results(kernel: tirx.PrimFunc) -> dict[Any, list[tirx.Stmt]]:
     """By the variable of the innermost loop around both a tile's sums and their writing out."""
     found: dict[Any, list[tirx.Stmt]] = {}
     stores = stores_in(kernel.body, (), {})
     steps = [each for each in stores if each.is_sum or each.realize.block.body.buffer in set(kernel.params)]
-    for summing, writing in pairwise(steps):
+    for summing, later in pairwise(steps):
+        writing = _tile_by_tile(summing, later)
         outer = [each for each in writing.loops if each in summing.loops]
         inner = writing.loops[len(outer) :]
         is_tile = any(each.kind == tirx.ForKind.UNROLLED for each in summing.loops[len(outer) :])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import starmap
-from math import prod
+from math import gcd, prod
 from operator import or_
 from typing import Any
 
@@ -19,7 +19,7 @@ from tvm import tirx
 
 from featurize.dots import Dot
 from tircost.ir import bfloat16
-from tircost.ir.walk import positions_used
+from tircost.ir.walk import nodes, positions_used
 from tircost.space.knobs import ceil_div
 from tircost.space.rules.analysis.stages import Stage
 from tircost.space.variants.dot_instructions import annotations_for, updated
@@ -27,6 +27,7 @@ from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.vector_epilogue import VectorOutput
 
 _WIDE_LANES = 16
+_LEAST_WORDS = 8  # The side of a tile that is transposed in registers.
 End = tuple[Any, int, int]  # An index, its size, and the step to which that was rounded up.
 
 
@@ -173,7 +174,10 @@ class DotNests:
         """The nests that stand for the sum, and none for an epilogue that is merged into them."""
         product, nest, summed = self._product, self._rewriter.nest, len(self._turns)
         once = self._rewriter.reads_only_weights(self._weight)
-        nests = [nest(self._weights.name, self._weights_axes, self._interleave, once=once)]
+        if not once and self._has_weights_in_rows():
+            nests = self._transposing_nests()
+        else:
+            nests = [nest(self._weights.name, self._weights_axes, self._interleave, once=once)]
         if self._shift:
             axes = [*map(int, self._excess.shape), *product.sizes(product.window), self._depth]
             nests.append(nest(self._excess.name, axes, self._sum_weights, summed, once))
@@ -238,6 +242,47 @@ class DotNests:
             for term, column in (ends(lane, at) for at in range(terms))
         ]
         return self._weights, index, _word(weights, 32 // terms)
+
+    def _has_weights_in_rows(self) -> bool:
+        """Whether each column's terms lie side by side, as in attention's keys and in torch's linear layers."""
+        product = self._product
+        loads = [
+            each
+            for each in nodes(product.weight, tvm.ir.TensorLoad)
+            if positions_used(each, product.variables)
+        ]
+        is_plain = len(loads) == 1 and loads[0].indices[-1].same_as(product.variables[product.k])
+        is_large = self._turns[-1] % _LEAST_WORDS == 0 and self._width >= _LEAST_WORDS
+        return is_plain and is_large and not (self._byte or product.window)
+
+    def _transposing_nests(self) -> list[Any]:
+        """They narrow the rows, and transpose them as words. `_interleave` would gather one term at a time."""
+        product, rewriter, terms, steps = self._product, self._rewriter, self._dot.terms, self._turns[-1]
+        shape = [*product.sizes(product.batch), ceil_div(self._width, self._span) * self._span]
+        stored, lanes = f"uint{32 // terms}", gcd(steps, self._dot.lanes)
+        rows = rewriter.buffer("dots_rows", [*shape, steps * terms], stored)
+        words = rewriter.buffer("dots_words", [*shape, steps], "int32")
+
+        def narrow(*axes: Any) -> Any:
+            ends = (axes[-2], self._width, self._span), (axes[-1], self._depth, terms)
+            weight = product.at(self._weight, [*product.batch, product.n, product.k], axes, *ends)
+            return rows, axes, weight.astype(stored)
+
+        def join(*axes: Any) -> Any:
+            *row, vector = axes
+            few = tirx.BufferLoad(rows, [*row, tirx.Ramp(vector * lanes * terms, 1, lanes * terms)])
+            return words, [*row, tirx.Ramp(vector * lanes, 1, lanes)], tirx.reinterpret(f"int32x{lanes}", few)
+
+        def transpose(*axes: Any) -> Any:
+            *batch, panel, step, lane = axes
+            word = tirx.BufferLoad(words, [*batch, panel * self._span + lane, step])
+            return self._weights, self._in_weights(batch, panel, [step], lane), word
+
+        return [
+            rewriter.nest(rows.name, [*shape, steps * terms], narrow),
+            rewriter.nest(words.name, [*shape, steps // lanes], join),
+            rewriter.nest(self._weights.name, self._weights_axes, transpose),
+        ]
 
     def _sum_weights(self, *axes: Any) -> Any:
         product = self._product
