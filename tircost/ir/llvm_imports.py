@@ -7,11 +7,11 @@ import tvm_ffi
 from tvm import tirx
 
 from tircost.ir import bfloat16
-from tircost.ir.expressions import dtype_of, lane_count
-from tircost.ir.walk import nodes
+from tircost.ir.expressions import dtype_of, intrinsic_name, lane_count
+from tircost.ir.walk import contains, nodes
 
 IMPORT = "pragma_import_llvm"
-_X86_PAIRS = "llvm.x86.avx512bf16.dpbf16ps"
+_X86_PAIRS = "avx512bf16"  # In the name of the function that multiplies them.
 _LEAST_LANES = 8
 
 
@@ -37,6 +37,10 @@ def _with_conversions(body: Any) -> tuple[Any, set[str]]:
     return tvm_ffi.structural_map(body, (tirx.Cast, converted)), sources
 
 
+def _multiplies_x86_pairs(call: Any) -> bool:
+    return intrinsic_name(call) == "call_pure_extern" and _X86_PAIRS in call.args[0].value
+
+
 def with_imports(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """For a lowered kernel. Each is imported once: unrolling has made hundreds of copies, and LLVM would parse each."""
     sources = {str(each.value.value) for each in nodes(func.body, tirx.AttrStmt) if each.attr_key == IMPORT}
@@ -45,7 +49,8 @@ def with_imports(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = tvm_ffi.structural_map(
         func.body, (tirx.AttrStmt, lambda each: each.body if each.attr_key == IMPORT else each)
     )
-    if any(_X86_PAIRS in each for each in sources):
+    # A check for another CPU keeps the import, but has replaced the calls.
+    if contains(body, tvm.ir.Call, _multiplies_x86_pairs):
         body, conversions = _with_conversions(body)
         sources |= conversions
     for source in sorted(sources):
