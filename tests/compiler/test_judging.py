@@ -90,6 +90,17 @@ def test_a_near_tie_is_excused_even_with_no_float_input(harness_of):
         assert verdicts.findings_on(harness, sample, {"y": found})["y"].name == finding
 
 
+def test_a_near_tie_is_excused_although_an_optimized_session_fails(harness_of):
+    """onnxruntime breaks a per-axis DequantizeLinear with no zero point when it makes the weights unsigned."""
+    graph = """(uint8[1, 1] x) => (uint8[1, 2] y) { a = DequantizeLinear(x, s, z) v = DequantizeLinear<axis=1>(w, ws)
+        c = Gemm(a, v) y = QuantizeLinear(c, s, z) }"""
+    scales = {"s": np.array(1, "float32"), "ws": np.array([0.5, 0.25], "float32"), "z": np.array(0, "uint8")}
+    harness = harness_of(graph, {"x": np.ones((1, 1), "uint8")}, w=np.array([[101, 101]], "int8"), **scales)
+    for found, finding in [([51, 25], "RIGHT"), ([50, 26], "DOUBTFUL")]:
+        outputs = {"y": np.array([found], "uint8")}
+        assert verdicts.findings_on(harness, harness.samples[0], outputs)["y"].name == finding
+
+
 def test_samples_are_ones_that_the_reference_accepts(harness_of):
     harness = harness_of(
         "(int32[64] a, int32[64] b) => (int32[64] y) { y = Div(a, b) }", {"b": np.zeros(64, int)}

@@ -6,6 +6,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -233,14 +234,18 @@ class Onnx(Network):
             timed(inputs)
         return runner(inputs), latency(lambda: timed(inputs), cores == 1)
 
+    def _other_sessions(self) -> Iterator[Callable[[], Runner]]:
+        yield lambda: self._probe(self._model)
+        if _allows_int8(self._model):
+            yield lambda: self._by_onnxruntime(1, "DISABLE_ALL", is_exact=False)
+        if any(map(_QUANTIZED.search, self.operators)):
+            yield lambda: self._by_onnxruntime(1, "ENABLE_EXTENDED")
+
     def variations(self, inputs: Arrays, is_rounded: bool = False) -> Iterator[Arrays]:
         """With fewer of its optimizations, and then with other rounding in every operator that rounds."""
-        if self.reference != _FALLBACK:
-            yield self._probe(self._model)(inputs)
-            if _allows_int8(self._model):
-                yield self._by_onnxruntime(1, "DISABLE_ALL", is_exact=False)(inputs)
-            if any(map(_QUANTIZED.search, self.operators)):
-                yield self._by_onnxruntime(1, "ENABLE_EXTENDED")(inputs)
+        for session in () if self.reference == _FALLBACK else self._other_sessions():
+            with suppress(Exception):  # Some of onnxruntime's rewritings break a valid model.
+                yield session()(inputs)
         for seed in itertools.count():
             # onnxruntime draws new numbers at each run. The stand-in needs a new seed.
             if not seed or self.reference == _FALLBACK:
