@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -148,3 +149,4 @@ def test_the_packing_of_weights_is_compiled_once_and_kept(cache, tmp_path, monke
     monkeypatch.setattr(objects.ObjectCompiler, "_compile_in_workers", None)
     x = np.tile(X, (10, 1))
     np.testing.assert_allclose(build(3).load()(x=x)["y"], np.maximum(3 * x, 0), atol=1e-5)
+    assert "packings.so" not in Path("/proc/self/maps").read_text()  # Its folder may not allow running it.

@@ -141,6 +141,11 @@ def test_only_whole_pages_that_are_new_become_huge():
     assert sorted(huge_pages._new_pages(before, after)) == [4 * mb, 6 * mb, 16 * mb, 18 * mb]
 
 
+def test_a_mapped_file_may_have_any_name(tmp_path):
+    mapped = np.memmap(tmp_path / "a\rb", mode="w+", shape=1)
+    assert not any(mapped.ctypes.data in each for each in huge_pages._allocated())
+
+
 @pytest.mark.skipif(not huge_pages._are_on_request(), reason="the system does not give huge pages on request")
 def test_huge_pages_are_asked_for_and_the_weights_stay(module, build, monkeypatch):
     table = np.random.default_rng(0).standard_normal((2**17 + 5, 64), "float32")  # More than malloc recycles.

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tvm
 from tvm import tirx
 
 from tircost.backend import backend_for
@@ -15,19 +14,20 @@ from tircost.ir import weights
 from tircost.ir.attributes import TRUSTS_ARGUMENTS
 from tircost.measure.host_lowering import on_host
 from tircost.measure.host_runs import PACKING_LEVEL, host_target, ready_for_host
+from tircost.runtime.loading import load_kernels
 
 
 class Packing(NamedTuple):
     """The compiled part of a program that runs once. `weights` and `sources` are as in `weights.Split`."""
 
-    library: str
+    library: Path
     symbol: str
     weights: list[int]
     sources: list[int]
     prepared: Sequence[Any]  # The type and the shape of each buffer that it writes.
 
     def load(self) -> Any:
-        return tvm.runtime.load_module(self.library)[self.symbol]
+        return load_kernels(self.library)[self.symbol]
 
 
 def _kernel(parts: weights.Split) -> tirx.PrimFunc:
@@ -45,7 +45,7 @@ def _named(splits: Sequence[weights.Split]) -> dict[str, weights.Split]:
 class PackingCompiler:
     def __init__(self, folder: Path, reuse: bool) -> None:
         self._folder, self._compiler = folder, ObjectCompiler(host_target(PACKING_LEVEL), folder, reuse)
-        self._libraries: dict[ObjectFile, str] = {}
+        self._libraries: dict[ObjectFile, Path] = {}
         self._used: set[ObjectFile] = set()
 
     def _linked(
@@ -54,7 +54,7 @@ class PackingCompiler:
         if new := set(files.values()) - self._libraries.keys():
             library = Path(tempfile.mkdtemp(dir=self._folder), "packings.so")
             linking.link_files(new, library)
-            self._libraries |= dict.fromkeys(new, str(library))
+            self._libraries |= dict.fromkeys(new, library)
         return {
             name: Packing(self._libraries[file], file.symbol, parts.weights, parts.sources, parts.prepared)
             for name, parts in splits.items()

@@ -4,6 +4,7 @@ Each call reads all of them. In pages of 4 kB, it waits again and again for the 
 """
 
 import ctypes
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ def _are_on_request() -> bool:
 def _allocated() -> list[range]:
     """The addresses of the process's memory that no file backs."""
     found = []
-    for line in _MAPS.read_bytes().splitlines():
+    for line in io.BytesIO(_MAPS.read_bytes()):  # A file's name may hold a carriage return.
         addresses, access, _, _, _, *name = line.split()
         if access == b"rw-p" and name in ([], [b"[heap]"]):
             found.append(range(*(int(each, 16) for each in addresses.split(b"-"))))

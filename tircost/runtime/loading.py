@@ -55,12 +55,31 @@ def _require_whole(library: Path, copy: BinaryIO, description: Description) -> N
         )
 
 
-def _module(copy: BinaryIO, path: str) -> Any:
+@contextmanager
+def _private_copy(library: Path) -> Iterator[tuple[Any, str]]:
+    with library.open("rb") as original, _private_file() as (copy, path):
+        shutil.copyfileobj(original, copy, _COPY_BYTES)
+        copy.flush()
+        yield copy, path
+
+
+def _opened(path: str) -> Any:
+    """Unlike `load_module`, it does not keep the library for the life of the process."""
     import tvm_ffi
 
+    return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+
+
+def load_kernels(library: Path) -> Any:
+    """TVM's module for a library of kernels that was just built, in a folder that may not be run from."""
+    with _private_copy(library) as (_, path):
+        return _opened(path)
+
+
+def _module(copy: BinaryIO, path: str) -> Any:
     found = weights.find(copy, path) if path.startswith(_OPEN_FILES) else None
     executable = None if found is None else found.take_executable(copy)
-    module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+    module = _opened(path)
     if found is not None:
         found.release(copy)
     if executable is None:
@@ -74,9 +93,7 @@ def load_library(library: Path, description: Description) -> Any:
     if library.suffix == ".rejected":
         raise TircostError(f"{library} was rejected, since its outputs are wrong.")
     try:
-        with library.open("rb") as original, _private_file() as (copy, path):
-            shutil.copyfileobj(original, copy, _COPY_BYTES)
-            copy.flush()
+        with _private_copy(library) as (copy, path):
             _require_whole(library, copy, description)
             module = _module(copy, path)
             if not module.implements_function("vm_load_executable"):

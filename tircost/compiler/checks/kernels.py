@@ -65,11 +65,12 @@ class KernelChecker:
                 if len(kernel.params) == len((parts.each_call if parts else program)["main"].params):
                     kernels[symbol] = kernel
                     splits |= {symbol: parts} if parts else {}
+        # These come first, so that their workers have ended before the others start.
+        packings = dict(zip(splits, self.packings.try_to_compile(list(splits.values())), strict=True))
         objects = self.compiler.try_to_compile(kernels)
         library = Path(tempfile.mkdtemp(dir=self.folder), "kernels.so")
         if objects:
             dirty_scratch.link(objects, library)
-        packings = dict(zip(splits, self.packings.try_to_compile(list(splits.values())), strict=True))
         found: dict[Task, list[Compiled | None]] = {}
         for symbol in kernels:
             is_unset = objects.get(symbol) in self.compiler.with_unset_registers

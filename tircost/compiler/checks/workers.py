@@ -119,7 +119,7 @@ def first_wrong_kernel(
     untuned: Path, programs: dict[str, tvm.IRModule], inputs: Arrays, rounding: NetworkTolerance
 ) -> str | None:
     """At each call in the untuned library, give the scheduled kernel the same arguments."""
-    model = CompiledModel(untuned)
+    model = CompiledModel(untuned, huge_pages=False)
     compiled = {name: compile_kernel(program, model.target)["main"] for name, program in programs.items()}
     given: list[Any] = []
     wrong: list[str] = []
