@@ -17,7 +17,7 @@ _KIB = 1024
 _GPU_KINDS = {"cuda", "nvptx", "rocm", "metal", "opencl", "vulkan", "webgpu"}
 # SVE leaves its width to the processor. Those that are not listed have 16 bytes.
 _SVE_BYTES = {"neoverse-v1": 32, "a64fx": 64}
-_SPARE_ADDERS = {"znver5"}  # Zen 3 and Zen 4 have such pipes too, but have not been timed with them.
+_SPARE_ADDERS = {"znver5"}  # Zen 3 has too few registers to gain from its own. Zen 4 has not been timed.
 _ANY_CPU = typical("")
 
 
