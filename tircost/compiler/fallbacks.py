@@ -29,7 +29,7 @@ def _check_default_schedule(task: Task, result: TuneResult, target: Any) -> None
 
 def usable_schedules(mod: Any, tasks: list[Task], results: list[TuneResult], target: Any) -> dict[Task, Any]:
     """Each task's schedule. A result is changed to tell of its fallback."""
-    lows = [low for low, _ in size_ranges(mod["main"]).values()]
+    lows = [each.low for each in size_ranges(mod["main"]).values()]
     owners = building.by_kernel(mod, tasks) if lows else {}
     for task, result in zip(tasks, results, strict=True):
         if result.schedule is None:

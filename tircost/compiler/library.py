@@ -10,7 +10,7 @@ from _tircost_base.errors import TircostError
 from _tircost_base.files import check_output, replacing
 from tircost.backend import backend_for
 from tircost.frontends.network import Network
-from tircost.runtime.description import description_path, read_description, write_description
+from tircost.runtime.description import description_path, read_description, stored_range, write_description
 
 
 def describe(
@@ -30,7 +30,7 @@ def describe(
             {"name": name, "shape": shape, "dtype": str(dtype)}
             for name, (shape, dtype) in network.inputs.items()
         ],
-        "ranges": {name: [each.low, each.high] for name, each in network.ranges.items()},
+        "ranges": {name: stored_range(each) for name, each in network.ranges.items()},
         "outputs": network.outputs,
         "own_outputs": own_outputs,
         "kernels": kernels or {},

@@ -11,7 +11,7 @@ from tircost.runtime.sizes import shape_at as shape_at
 from tircost.runtime.sizes import terms as terms
 
 _LARGEST = 2**31 - 1
-_RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)")
+_RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)(?:\s*:\s*(\d+))?")
 
 
 FIXED: Ranges = {}
@@ -19,23 +19,26 @@ FIXED: Ranges = {}
 
 def tightened(text: str) -> str:
     """With no spaces inside a range, where they would part two sizes."""
-    return _RANGE.sub(r"\1..\2", text)
+    return _RANGE.sub(lambda found: "".join(found[0].split()), text)
 
 
 def parsed(size: Any) -> int | Range | None:
-    """From a number, Python's `range`, or text such as 8 or 1..512. None if it is none of these."""
+    """From a number, Python's `range`, or text such as 8, 1..512 or 32..640:32. None if it is none of these."""
     if isinstance(size, range):
-        size = f"{size.start}..{size.stop - 1}" if size.step == 1 else ""
+        size = f"{size.start}..{size.stop - 1}:{size.step}" if size.step > 0 else ""
     text = str(size).strip()
     if text.isdecimal():
         return int(text)
     ends = _RANGE.fullmatch(text)
     if ends is None:
         return None
-    low, high = map(int, ends.groups())
+    low, high, step = map(int, ends.groups("1"))
     if low > high or high > _LARGEST:
-        raise TircostError(f"{text} is not a range of sizes. Write its ends in order, as in 1..512.")
-    return low if low == high else Range(low, high)
+        raise TircostError(f"{low}..{high} is not a range of sizes. Write its ends in order, as in 1..512.")
+    if not step:
+        raise TircostError(f"the step of {text} must be 1 or more.")
+    high -= (high - low) % step
+    return low if low == high else Range(low, high, step)
 
 
 def _ends(ranges: Ranges) -> list[dict[str, int]]:
@@ -45,14 +48,19 @@ def _ends(ranges: Ranges) -> list[dict[str, int]]:
 def span_of(size: Size, ranges: Ranges) -> int | Range:
     if isinstance(size, int):
         return size
-    return Range(*(value_of(size, each) for each in _ends(ranges)))
+    return ranges.get(size) or Range(*(value_of(size, each) for each in _ends(ranges)))
 
 
 def samples(shapes: Mapping[str, Shape], ranges: Ranges, given: Mapping[str, Any]) -> list[dict[str, int]]:
     """The sizes at which a library is run: those of the given arrays, awkward and small ones, and both ends."""
     # Each differs from the one before, so that a kernel which takes one for another is seen.
-    awkward = {name: max(each.awkward - 2 * at, each.low) for at, (name, each) in enumerate(ranges.items())}
+    awkward = {
+        name: each.nearest(each.awkward - 2 * at * each.step)
+        for at, (name, each) in enumerate(ranges.items())
+    }
     own = sizes_in(shapes, ranges, {name: each.shape for name, each in given.items()}) if ranges else {}
-    small = {name: min(each.low + 2 + at, each.high) for at, (name, each) in enumerate(ranges.items())}
+    small = {
+        name: each.nearest(each.low + (2 + at) * each.step) for at, (name, each) in enumerate(ranges.items())
+    }
     found = [awkward | own, awkward, small, *_ends(ranges)]
     return [each for at, each in enumerate(found) if each not in found[:at]]

@@ -12,7 +12,7 @@ from tvm import relax, tirx
 
 from _tircost_base.errors import TircostError
 from tircost.graph.dynamic_shapes.ranges import size_ranges
-from tircost.graph.dynamic_shapes.upper_bounds import kernel_upper_bounds
+from tircost.graph.dynamic_shapes.upper_bounds import kernel_bounds
 from tircost.ir.blocks import scratch_buffers
 from tircost.ir.dataflow import (
     bindings_of,
@@ -22,6 +22,7 @@ from tircost.ir.dataflow import (
     kernel_inputs,
     relax_functions,
 )
+from tircost.runtime.sizes import Range
 
 # While a library is compared with its reference, inputs and outputs are held twice more.
 _FURTHER_COPIES = 2
@@ -37,6 +38,10 @@ def memory_bytes() -> int:
         if text.isdecimal():
             limits.append(int(text))
     return min(each for each in limits if each > 0)
+
+
+def _highs(ranges: dict[Any, Range]) -> dict[Any, int]:
+    return {size: each.high for size, each in ranges.items()}
 
 
 class _Sizes:
@@ -69,9 +74,9 @@ def _largest_inner_buffer(kernel: tirx.PrimFunc, highs: Mapping[Any, int]) -> in
 def bytes_needed(mod: tvm.IRModule) -> int:
     """To run a fused network at its largest sizes, and compare it. The weights are in memory already."""
     main = mod["main"]
-    sizes = _Sizes({size: high for size, (_, high) in size_ranges(main).items()})
+    sizes = _Sizes(_highs(size_ranges(main)))
     inner = {
-        name: _largest_inner_buffer(mod[name], highs) for name, highs in kernel_upper_bounds(mod).items()
+        name: _largest_inner_buffer(mod[name], _highs(each)) for name, each in kernel_bounds(mod).items()
     }
     calls = kernel_calls(main)
     last_use = {each: result for result, call in calls.items() for each in kernel_inputs(call)}
@@ -95,7 +100,7 @@ def _require(needed: int, what: str, way_out: str) -> None:
 
 def require_memory(mod: tvm.IRModule) -> None:
     """For a fused network, before its sample inputs are made."""
-    ranges = ", ".join(f"{size.name}={high}" for size, (_, high) in size_ranges(mod["main"]).items())
+    ranges = ", ".join(f"{size.name}={each.high}" for size, each in size_ranges(mod["main"]).items())
     if ranges:
         _require(bytes_needed(mod), f"checking the network at {ranges}", "Narrow the range.")
     else:

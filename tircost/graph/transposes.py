@@ -142,7 +142,7 @@ def _step(call: Any, order: Order) -> _Step | None:
     axis = order[int(call.attrs.axis)]
     if name == "relax.repeat":
         return along([first], lambda x: relax.op.repeat(x, call.attrs.repeats, axis))
-    if name == "relax.take" and is_constant_tensor(call.args[1]) and call.args[1].ty.ndim == 1:
+    if name == "relax.take" and call.args[1].ty.ndim == 1:
         return along([first], lambda x: relax.op.take(x, call.args[1], axis, call.attrs.mode))
     if isinstance(first, relax.Tuple):
         return along(list(first.fields), lambda *given: relax.op.concat(given, axis))

@@ -9,7 +9,7 @@ from tircost.ir.walk import contains
 HOST_ONLY = "tircost.host_only"  # Names the operator of a kernel whose plain loops no GPU threads can share.
 IS_SCHEDULED = "tirx.is_scheduled"
 # How TVM's fusion sees a kernel. It joins a contraction with the maps after it, and an opaque one with nothing.
-OP_PATTERN, ELEMENTWISE, CONTRACTION, OPAQUE = "op_pattern", 0, 4, 8
+OP_PATTERN, ELEMENTWISE, INJECTIVE, CONTRACTION, OPAQUE = "op_pattern", 0, 2, 4, 8
 # The positions of the arguments that are constant weights, whose layout a schedule may choose.
 LAYOUT_FREE_BUFFERS = "layout_free_buffers"
 # Lowering splits a loop with this annotation wherever a comparison inside it changes its value.
@@ -24,6 +24,8 @@ ASYNC_COPY = "tircost.async_copy"
 TASK = "tircost.task"
 # Our own. It marks a kernel in a library whose arguments need no check.
 TRUSTS_ARGUMENTS = "tircost.trusts_arguments"
+# Our own. It marks a kernel whose scratch buffers have their sizes, which lowering is to leave.
+COMPACTED = "tircost.compacted"
 # Our own. It marks a matmul by 4-bit weights whose model allows the activations to be quantized to int8.
 MAY_QUANTIZE = "tircost.may_quantize"
 # Our own. It marks the block that then multiplies them.

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from _tircost_base.errors import TircostError
 from tircost.runtime.sizes import Range, Shape
 
-FORMAT, FORMAT_WITH_RANGES = 1, 2
+FORMAT, FORMAT_WITH_RANGES, FORMAT_WITH_STEPS = 1, 2, 3
 _READ_BYTES = 1 << 20
 # The fields that say how the library is called. The digest covers them, and the library's bytes.
 _INTERFACE = ("target", "inputs", "ranges", "outputs", "own_outputs")
@@ -54,11 +54,22 @@ def digest_of(interface: bytes, library: BinaryIO) -> str:
     return digest.hexdigest()
 
 
+def stored_range(sizes: Range) -> list[int]:
+    return [sizes.low, sizes.high] + [sizes.step] * (sizes.step > 1)
+
+
+def _format_of(ranges: Mapping[str, list[int]]) -> int:
+    """The first that can hold them, so that an earlier release opens what it can."""
+    if any(Range(*each).step > 1 for each in ranges.values()):
+        return FORMAT_WITH_STEPS
+    return FORMAT_WITH_RANGES if ranges else FORMAT
+
+
 def write_description(library: Path, fields: Mapping[str, Any]) -> None:
     """The format and the digest are added to `fields`."""
     with library.open("rb") as code:
         digest = digest_of(_interface(fields), code)
-    stored = {"format": FORMAT_WITH_RANGES if fields["ranges"] else FORMAT, **fields, "digest": digest}
+    stored = {"format": _format_of(fields["ranges"]), **fields, "digest": digest}
     description_path(library).write_text(json.dumps(stored, indent=1))
 
 
@@ -85,7 +96,7 @@ def read_description(library: Path) -> Description:
     path = description_path(library)
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT_WITH_RANGES:
+        if stored["format"] > FORMAT_WITH_STEPS:
             raise TircostError(f"{path} has format {stored['format']}, from a newer tircost. Upgrade it.")
         return _parsed(_migrated(stored))
     except TircostError:

@@ -12,21 +12,26 @@ _AWKWARD = (2, 3, 5, 13, 37, 67)
 
 @dataclass(frozen=True, repr=False)
 class Range:
-    """It holds both of its ends."""
+    """It holds both of its ends, and every `step`-th size between them."""
 
     low: int
     high: int
+    step: int = 1
 
     def __repr__(self) -> str:
-        return f"{self.low}..{self.high}"
+        return f"{self.low}..{self.high}" + (f":{self.step}" if self.step > 1 else "")
 
     def __contains__(self, size: int) -> bool:
-        return self.low <= size <= self.high
+        return size in range(self.low, self.high + 1, self.step)
+
+    def nearest(self, size: int) -> int:
+        """The largest of its sizes that is no larger, or else its first."""
+        return self.low + max(min(size, self.high) - self.low, 0) // self.step * self.step
 
     @property
     def awkward(self) -> int:
-        inside = [each for each in _AWKWARD if self.low < each < self.high]
-        return inside[-1] if inside else min((self.low + self.high) // 2 | 1, self.high)
+        inside = [each * self.step for each in _AWKWARD if self.low < each * self.step < self.high]
+        return self.nearest(inside[-1] if inside else (self.low + self.high) // 2 | 1)
 
 
 # A number, or the name of a size that varies, or a sum of those as in `past+tokens`.

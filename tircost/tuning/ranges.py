@@ -108,7 +108,7 @@ class RangedKernel:
         sizes = symbolic_sizes(func)
         if unbound := [each.name for each in sizes if each.name not in varying]:
             raise TircostError(f"the size {unbound[0]} has no value. Give it a number or a range.")
-        marked = upper_bounds.with_upper_bounds(func, {each: varying[each.name].high for each in sizes})
+        marked = upper_bounds.with_upper_bounds(func, {each: varying[each.name] for each in sizes})
         if marked is None or len(buffer_params(func)) < len(func.params):
             raise TircostError(
                 f"{name} cannot be tuned for a range of {' and '.join(varying)}. Such a size may only be the extent "

@@ -64,7 +64,7 @@ def places_of_nonzeros(x: Tensor) -> Tensor:
 
 def _is_from_data(size: Size) -> bool:
     return not graph.is_static(size) and not set(nodes(size, tvm.ir.Var)) <= set(
-        graph.current().sizes.values()
+        graph.current().variables.values()
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from tircost.graph.ieee import STRICT
@@ -29,15 +30,23 @@ class Graph:
         self.builder, self.analyzer = relax.BlockBuilder(), tvm.sym.Analyzer()
         self.is_repeating = False
         self.outputs: list[Any] = []
-        self.sizes = {name: tirx.Var(name, "int64") for name in ranges}
+        self.variables = {name: tirx.Var(name, "int64") for name in ranges}
+        self.sizes = dict(self.variables)
         for name, each in ranges.items():
-            self.analyzer.update(self.sizes[name], tvm.sym.ConstIntBound(each.low, each.high))
+            self.analyzer.update(self.variables[name], tvm.sym.ConstIntBound(each.low, each.high))
+            if each.step > 1:  # It is written so that TVM sees what divides it.
+                self.sizes[name] = self.variables[name] // each.step * each.step + each.low % each.step
+
+    def _with_steps(self, param: relax.Var, shape: Shape) -> relax.Var:
+        kind = relax.TensorType([value_of(size, self.sizes) for size in shape], param.ty.dtype)
+        return param if tvm_ffi.structural_equal(kind, param.ty) else self.builder.match_cast(param, kind)
 
     @contextmanager
     def function(self, inputs: Mapping[str, tuple[Shape, Any]]) -> Iterator[list[relax.Var]]:
         """Open `main`, and give its parameters. It returns the `outputs` that the block has set."""
+        given = self.sizes | self.variables
         params = [
-            relax.Var(name, relax.TensorType([value_of(size, self.sizes) for size in shape], str(dtype)))
+            relax.Var(name, relax.TensorType([value_of(size, given) for size in shape], str(dtype)))
             for name, (shape, dtype) in inputs.items()
         ]
         # `data_sizes.py` makes a call that TVM cannot know to be pure.
@@ -46,7 +55,7 @@ class Graph:
         try:
             with self.builder.function("main", params, attributes):
                 try:
-                    yield params
+                    yield list(map(self._with_steps, params, (shape for shape, _ in inputs.values())))
                 finally:  # TVM would warn of a function that is left open.
                     result = self.outputs[0] if len(self.outputs) == 1 else relax.Tuple(self.outputs)
                     self.builder.emit_func_output(self.builder.emit(result))

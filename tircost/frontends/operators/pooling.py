@@ -49,8 +49,12 @@ class Window:
         """With the padding that `ceil_mode` adds. The last window still starts before the image ends."""
         pads = []
         for size, (before, after), span, stride in zip(
-            graph.static(sizes), self.pads, self.spans, self.strides, strict=True
+            sizes, self.pads, self.spans, self.strides, strict=True
         ):
+            if not graph.is_static(size) and after + stride <= span:  # No window can then start too late.
+                pads.append((before, after + stride - 1))
+                continue
+            graph.static([size])
             last = -(-(size + before + after - span) // stride) * stride
             last -= stride if last >= size + before else 0
             pads.append((before, max(last + span - size - before, 0)))
@@ -156,8 +160,11 @@ def average_pool(
     counted = window.pads if counts_padding else [(0, 0)] * len(window.pads)
     window = window.rounded_up(x.shape[2:]) if ceil_mode else window
     is_plain = len(window.kernel) <= 3 and set(window.dilations) == {1}
-    if is_plain and not ceil_mode and divisor is None:
-        return _relax_pool("avg", x, window, count_include_pad=counts_padding)
+    if is_plain and divisor is None:
+        if counted == window.pads:
+            return _relax_pool("avg", x, window, count_include_pad=True)
+        if not any(map(any, counted)) and not (ceil_mode and graph.is_static(*x.shape[2:])):
+            return _relax_pool("avg", x, window, count_include_pad=False)
     means = (
         _relax_pool("avg", x, window, count_include_pad=True)
         if is_plain

@@ -58,6 +58,8 @@ def count(x: Tensor, axes: Axes) -> Any:
 def mean(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
     if not x.is_float:
         return (total(x.astype("int64"), axes, keepdims) / count(x, axes)).astype(x.dtype)
+    if not graph.is_static(count(x, axes)):  # The sum can be tuned, if another kernel works out the count.
+        return (total(x.widened(), axes, keepdims) / count(x, axes)).astype(x.dtype)
     return _reduced(x, axes, keepdims, relax.op.mean, np.mean, math.nan)
 
 

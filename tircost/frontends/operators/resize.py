@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import relax
 
-from tircost.frontends.operators import graph
-from tircost.frontends.operators.graph import Unsupported
+from tircost.frontends.operators import graph, resize_ranges
+from tircost.frontends.operators.graph import NotStatic, Size, Unsupported
 from tircost.frontends.operators.indexing import take
 from tircost.frontends.operators.table import operator
 from tircost.frontends.operators.tensor import Tensor, constant, emit, listed, where
 
 Kernel = Callable[[np.ndarray], np.ndarray]  # A source's weight, by its distance.
+_RANGED_MODES = ("asymmetric", "tf_half_pixel_for_nn", "align_corners", "pytorch_half_pixel", "half_pixel")
+_LARGEST_TERM = 64  # Of a scale's fraction, if its product with a size is to be exact in float32.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
@@ -48,14 +51,14 @@ def triangle(distance: np.ndarray) -> np.ndarray:
     return np.maximum(1 - distance, 0)
 
 
+def _cubic_pieces(a: float) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    return lambda d: ((a + 2) * d - (a + 3)) * d * d + 1, lambda d: a * (((d - 5) * d + 8) * d - 4)
+
+
 def cubic(a: float) -> Kernel:
     """Keys's cubic convolution."""
-
-    def weight(d: np.ndarray) -> np.ndarray:
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        return np.where(d <= 1, near, np.where(d < 2, far, 0))
-
-    return weight
+    near, far = _cubic_pieces(a)
+    return lambda d: np.where(d <= 1, near(d), np.where(d < 2, far(d), 0))
 
 
 def taps_at(
@@ -108,24 +111,56 @@ def _source_places(mode: str, size: int, length: int, scale: float, crop: Sequen
     return offset + (at + 0.5) / factor - 0.5
 
 
-def _ratio(new: Any, old: Any) -> float:
+def _ratio(new: Size, old: Size) -> float | None:
+    """None if it varies."""
     if graph.same(new, old):
         return 1.0
-    new, old = graph.static([new, old])
-    return np.divide(new, old)
+    if graph.is_static(new, old):
+        return np.divide(new, old)
+    return next((float(times) for times in range(2, _LARGEST_TERM + 1) if graph.same(new, old * times)), None)
 
 
-def _lengths_and_scales(sizes: list[Any], scales: Any, wanted: Any, policy: str) -> list[tuple[Any, float]]:
+def _scaled(size: Size, scale: float) -> Size:
+    above, below = Fraction(scale).as_integer_ratio()
+    if scale == 1 or (not graph.is_static(size) and max(above, below) <= _LARGEST_TERM):
+        return graph.simplified(size * above // below)
+    return int(np.float32(graph.static([size])[0]) * np.float32(scale))
+
+
+def _lengths_and_scales(sizes: list[Any], scales: Any, wanted: Any, policy: str) -> list[tuple[Any, Any]]:
     if wanted is None or wanted.is_empty:
-        return [
-            (size if scale == 1 else int(np.float32(graph.static([size])[0]) * np.float32(scale)), scale)
-            for size, scale in zip(sizes, listed(scales), strict=True)
-        ]
+        return [(_scaled(size, scale), scale) for size, scale in zip(sizes, listed(scales), strict=True)]
     ratios = [_ratio(new, old) for new, old in zip(listed(wanted), sizes, strict=True)]
     if policy == "stretch":
         return list(zip(listed(wanted), ratios, strict=True))
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(size * scale + 0.5), scale) for size in graph.static(sizes)]
+    graph.static([*sizes, *listed(wanted)])
+    scale = (min if policy == "not_larger" else max)(each or 0 for each in ratios)
+    return [(int(size * scale + 0.5), scale) for size in sizes]
+
+
+def _repeats(coordinates: str, rounding: str, scale: float | None) -> bool:
+    """Whether nearest neighbours only repeat each element, whatever the size."""
+    if scale is None or scale % 1:
+        return False
+    if coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
+        return rounding == "floor"
+    return coordinates != "align_corners" and rounding.startswith("round")
+
+
+def _resized_in_each_call(
+    x: Tensor, axis: int, length: Size, scale: Any, coordinates: str, mode: str, rounding: str, a: float
+) -> Tensor:
+    if coordinates not in _RANGED_MODES:
+        raise NotStatic(f"{coordinates} needs fixed sizes")
+    if mode == "nearest" and _repeats(coordinates, rounding, scale):
+        return emit(relax.op.repeat(x.expr, int(scale), axis))
+    resizing = resize_ranges.Resizing(x, axis, length, resize_ranges.source_place(coordinates, scale))
+    if mode == "nearest":
+        return resizing.picked(resize_ranges.ROUNDINGS[rounding])
+    is_linear = mode == "linear"
+    return resizing.interpolated(
+        resize_ranges.LINEAR if is_linear else resize_ranges.cubic_taps(*_cubic_pieces(a))
+    )
 
 
 @operator("Resize")
@@ -160,7 +195,11 @@ def resize(
         (length, scale), crop = plans[at], ends[at :: len(axes)]
         if scale == 1 and crop == [0, 1]:
             continue
-        (size,) = graph.static([x.shape[axis]])
+        if not (graph.is_static(x.shape[axis], length) or antialias or exclude_outside):
+            modes = coordinate_transformation_mode, mode, nearest_mode
+            x = _resized_in_each_call(x, axis, length, scale, *modes, cubic_coeff_a)
+            continue
+        size, _ = graph.static([x.shape[axis], length])
         places = _source_places(coordinate_transformation_mode, size, length, scale, crop)
         if crops:
             outside.append(constant(_spread_along((places < 0) | (places > size - 1), x, axis)))

@@ -2,7 +2,9 @@
 
 - `ranges` records each size's range on `main`, and refuses a call outside it.
 - `upper_bounds` makes the static kernel that is tuned.
+- `windows` says which kernels allow that, and extends the operands that they read through windows.
 - `predicates` finds the condition under which each store of that kernel is in bounds.
+- `demand` finds the one under which it is needed.
 - `marking` puts those conditions on the scheduled kernel's stores.
 - `symbolic_loops` turns them into loop extents.
 """

@@ -11,10 +11,12 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tircost.graph.dynamic_shapes.predicates import Predicate, store_predicates
+from tircost.graph.dynamic_shapes import demand
+from tircost.graph.dynamic_shapes.predicates import Predicate, SymbolicExtents, distinct, store_predicates
 from tircost.graph.dynamic_shapes.upper_bounds import symbolic_extents
+from tircost.graph.dynamic_shapes.windows import extensions, unextended
 from tircost.ir.attributes import LAYOUT_FREE_BUFFERS
-from tircost.ir.blocks import is_spatial
+from tircost.ir.blocks import blocks_of, is_spatial
 from tircost.ir.expressions import is_positive_constant
 from tircost.ir.walk import nodes, substituted, uses_loops
 
@@ -27,6 +29,41 @@ def _marked(store: tirx.BufferStore, predicates: Sequence[Predicate]) -> tirx.St
         tirx.call_extern("bool", _MARKER, each.index, each.size, int(each.is_required)) for each in predicates
     ]
     return tirx.IfThenElse(reduce(tirx.And, marks), store, None) if marks else store
+
+
+def _with_marks(func: tirx.PrimFunc, symbolic: SymbolicExtents, original: tirx.PrimFunc) -> tirx.Stmt:
+    """The scheduled kernel's body, with its predicates and with its operands extended."""
+    found = extensions(original) or []
+    predicates = store_predicates(func, unextended(symbolic, found))
+    extents = dict(zip(func.params, symbolic, strict=True))
+    extended = {buffer: each for buffer, each in zip(func.params, found, strict=True) if each.padding}
+    if extended:
+        for store, own in demand.needed(func, extents).items():
+            predicates[store] = distinct([*predicates[store], *own])
+    axes = {axis.var: axis.dom for block in blocks_of(func) for axis in block.iter_vars}
+    # Only the original's expressions say how one size follows from another.
+    meanings = {
+        variables[at]: size
+        for variables, sizes in zip(symbolic, symbolic_extents(original), strict=True)
+        for at, size in sizes.items()
+    }
+
+    def extend(load: Any, own: Sequence[Predicate]) -> Any:
+        if load.source not in extended:
+            return load
+        sizes, known = extents[load.source], [each._replace(size=meanings[each.size]) for each in own]
+        needed = extended[load.source].where_needed(
+            lambda at: demand.stays_below(load.indices[at], meanings[sizes[at]], known, axes)
+        )
+        return needed.load(load, sizes)
+
+    def mark(store: tirx.BufferStore) -> tirx.Stmt:
+        own = predicates[store]
+        return _marked(
+            tvm_ffi.structural_map(store, (tvm.ir.TensorLoad, lambda load: extend(load, own))), own
+        )
+
+    return tvm_ffi.structural_map(func.body, (tirx.BufferStore, mark))
 
 
 def with_predicates(scheduled: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -45,10 +82,7 @@ def with_predicates(scheduled: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.P
         {at: variable(size, buffer.shape[at].ty.dtype) for at, size in sizes.items()}
         for buffer, sizes in zip(scheduled.params, symbolic_extents(original), strict=True)
     ]
-    predicates = store_predicates(scheduled, symbolic)
-    body = tvm_ffi.structural_map(
-        scheduled.body, (tirx.BufferStore, lambda store: _marked(store, predicates[store]))
-    )
+    body = _with_marks(scheduled, symbolic, original)
     buffers = {
         old: tirx.decl_buffer([sizes.get(at, size) for at, size in enumerate(old.shape)], old.dtype, old.name)
         for old, sizes in zip(scheduled.params, symbolic, strict=True)

@@ -37,10 +37,27 @@ class Predicate(NamedTuple):
         return bool(tvm_ffi.structural_equal([self.index, self.size], [other.index, other.size]))
 
 
-def _distinct(predicates: Sequence[Predicate]) -> list[Predicate]:
+def distinct(predicates: Sequence[Predicate]) -> list[Predicate]:
     found: list[Predicate] = []
     for predicate in sorted(predicates, key=lambda each: not each.is_required):
         if not any(map(predicate.matches, found)):
+            found.append(predicate)
+    return found
+
+
+def implied_by_each(alternatives: Sequence[Sequence[Predicate]]) -> list[Predicate]:
+    """Of several lists' predicates, those that hold whichever list does."""
+    analyzer, found = tvm.sym.Analyzer(), list[Predicate]()
+
+    def is_implied(predicate: Predicate, others: Sequence[Predicate]) -> bool:
+        return any(
+            tvm_ffi.structural_equal(predicate.size, each.size)
+            and analyzer.can_prove(predicate.index <= each.index)
+            for each in others
+        )
+
+    for predicate in (each for own in alternatives for each in own):
+        if not any(map(predicate.matches, found)) and all(is_implied(predicate, own) for own in alternatives):
             found.append(predicate)
     return found
 
@@ -77,9 +94,7 @@ class _Inference:
 
     def of_reads(self, store: tirx.BufferStore) -> list[Predicate]:
         loads = nodes(store, tvm.ir.TensorLoad)
-        predicates = _distinct(
-            [each for load in loads for each in self._of_access(load.source, load.indices)]
-        )
+        predicates = distinct([each for load in loads for each in self._of_access(load.source, load.indices)])
         for at, predicate in enumerate(predicates):
             # As in a[2k] + a[2k + 1], where the first term may be in bounds and the second not.
             if any(variables_in(predicate.index) & variables_in(other.index) for other in predicates[:at]):
@@ -101,7 +116,7 @@ class _Inference:
             raise CannotPredicate("a size that varies is not an axis of a scratch buffer")
 
     def of_store(self, store: tirx.BufferStore, summed: set[Any]) -> list[Predicate]:
-        predicates = _distinct([*self.of_reads(store), *self._of_access(store.buffer, store.indices)])
+        predicates = distinct([*self.of_reads(store), *self._of_access(store.buffer, store.indices)])
         is_safe = _is_safe_on_garbage(store)
         return [
             each

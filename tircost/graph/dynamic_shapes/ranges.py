@@ -5,9 +5,10 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tircost.runtime.sizes import Ranges
+from tircost.runtime.sizes import Range, Ranges
 
 _UPPER, _LOWER = "tir_var_upper_bound", "tir_var_lower_bound"
+_STEPS = "tircost.steps"
 _RANGED = "tircost.ranged"  # A module that only declares bounds of its own keeps its kernels as they are.
 
 
@@ -17,6 +18,7 @@ def with_ranges(mod: tvm.IRModule, ranges: Ranges) -> tvm.IRModule:
         bounds = {
             _LOWER: {name: each.low for name, each in ranges.items()},
             _UPPER: {name: each.high for name, each in ranges.items()},
+            _STEPS: {name: each.step for name, each in ranges.items()},
         }
         mod["main"] = mod["main"].with_attr(
             bounds | {_RANGED: True, "relax.memory_plan_dynamic_func_output": True}
@@ -24,13 +26,13 @@ def with_ranges(mod: tvm.IRModule, ranges: Ranges) -> tvm.IRModule:
     return mod
 
 
-def size_ranges(main: relax.Function) -> dict[Any, tuple[int, int]]:
-    """The lower and upper bound of each symbolic size, by its variable."""
+def size_ranges(main: relax.Function) -> dict[Any, Range]:
+    """The range of each symbolic size, by its variable."""
     if _RANGED not in main.attrs:
         return {}
-    lows, highs = main.attrs[_LOWER], main.attrs[_UPPER]
-    sizes = relax.analysis.defined_symbolic_vars(main)
-    return {each: (int(lows[each.name]), int(highs[each.name])) for each in sizes if each.name in highs}
+    fields = [main.attrs[each] for each in (_LOWER, _UPPER, _STEPS)]
+    sizes = [each for each in relax.analysis.defined_symbolic_vars(main) if each.name in main.attrs[_UPPER]]
+    return {size: Range(*(int(each[size.name]) for each in fields)) for size in sizes}
 
 
 def check_sizes(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
@@ -40,12 +42,11 @@ def check_sizes(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     if not bounds:
         return mod
     sizes, checks = [tirx.Var(each.name, "int64") for each in bounds], []
-    for size, (low, high) in zip(sizes, bounds.values(), strict=True):
-        message = tvm.ir.StringImm(
-            f"the library is for {size.name}={low}..{high}, and an input is outside that."
-        )
+    for size, each in zip(sizes, bounds.values(), strict=True):
+        message = tvm.ir.StringImm(f"the library is for {size.name}={each}, and an input is outside that.")
         # The condition comes first, whatever the names of the parameters say.
-        inside = tirx.And(low <= size, size <= high)
+        is_on_step = tirx.EQ(size % each.step, tirx.const(each.low % each.step, "int64"))
+        inside = tirx.all(each.low <= size, size <= each.high, is_on_step)
         checks.append(tirx.AssertStmt(inside, tvm.ir.StringImm("ValueError"), [message]))
     builder = relax.BlockBuilder(mod)
     check = builder.add_func(tirx.PrimFunc(sizes, tirx.stmt_seq(*checks)), "check_sizes")

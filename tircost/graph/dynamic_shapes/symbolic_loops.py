@@ -14,7 +14,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tircost.graph.dynamic_shapes.marking import PREDICATED, marked_predicates
-from tircost.graph.dynamic_shapes.predicates import Predicate
+from tircost.graph.dynamic_shapes.monotonic import is_monotonic, limit_of
+from tircost.graph.dynamic_shapes.predicates import Predicate, implied_by_each
+from tircost.ir.attributes import COMPACTED
 from tircost.ir.expressions import is_positive_constant
 from tircost.ir.loops import serial_loops
 from tircost.ir.rewrite import rewrite_kernels
@@ -25,44 +27,14 @@ _MOST_ROWS = 8  # Of a tile that is compiled for each count of them.
 _WHOLE_LOOPS = tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED  # They need a constant extent.
 
 
-def _is_monotonic(index: Any, loops: Sequence[tirx.For]) -> bool:
-    """Whether it never falls as the loops go on."""
-    if isinstance(index, tvm.ir.Var) or not uses_loops(index, loops):
-        return True
-    if isinstance(index, tirx.Add):
-        return _is_monotonic(index.a, loops) and _is_monotonic(index.b, loops)
-    if isinstance(index, tirx.Sub):
-        return _is_monotonic(index.a, loops) and not uses_loops(index.b, loops)
-    return (
-        isinstance(index, tirx.Mul | tirx.FloorDiv)
-        and is_positive_constant(index.b)
-        and _is_monotonic(index.a, loops)
-    )
-
-
 def _at_end(predicate: Predicate, loops: Sequence[tirx.For], last: bool) -> Predicate | None:
-    """The predicate at the loops' first or last step, if that is where it is easiest or at_last_step to meet."""
+    """The predicate at the loops' first or last step, if that is where it is easiest or hardest to meet."""
     index = predicate.index
     for loop in reversed(loops):
-        if not _is_monotonic(index, [loop]):
+        if not is_monotonic(index, [loop.loop_var]):
             return None
         index = substituted(index, {loop.loop_var: loop.min + loop.extent - 1 if last else loop.min})
     return predicate._replace(index=tvm.sym.Analyzer().simplify(index))
-
-
-def _loop_limit(index: Any, size: Any, loop: tirx.For) -> Any:
-    """The value below which the loop's variable keeps `index < size`, or None."""
-    if index.same_as(loop.loop_var):
-        return size
-    if isinstance(index, tirx.Add | tirx.Sub) and not uses_loops(index.b, [loop]):
-        return _loop_limit(index.a, size - index.b if isinstance(index, tirx.Add) else size + index.b, loop)
-    if isinstance(index, tirx.Add) and not uses_loops(index.a, [loop]):
-        return _loop_limit(index.b, size - index.a, loop)
-    if isinstance(index, tirx.Mul) and is_positive_constant(index.b):
-        return _loop_limit(index.a, (size + index.b - 1) // index.b, loop)
-    if isinstance(index, tirx.FloorDiv) and is_positive_constant(index.b):
-        return _loop_limit(index.a, size * index.b, loop)
-    return None
 
 
 def _tested(
@@ -99,25 +71,14 @@ def _stores(
 
 def _common_predicates(body: tirx.Stmt) -> list[Predicate]:
     """Guards without which nothing that outlives `body` is written."""
-    local, analyzer = {each.buffer for each in nodes(body, tirx.AllocBuffer)}, tvm.sym.Analyzer()
+    local = {each.buffer for each in nodes(body, tirx.AllocBuffer)}
     lasting: list[list[Predicate]] = []
     for store, predicates, loops in _stores(body):
         if store.buffer not in local:
             at_first_step = (_at_end(each, loops, last=False) for each in predicates)
             lasting.append([each for each in at_first_step if each is not None])
 
-    def is_implied(predicate: Predicate, others: list[Predicate]) -> bool:
-        return any(
-            tvm_ffi.structural_equal(predicate.size, each.size)
-            and analyzer.can_prove(predicate.index <= each.index)
-            for each in others
-        )
-
-    found: list[Predicate] = []
-    for predicate in (predicate for predicates in lasting for predicate in predicates):
-        if not _among(predicate, found) and all(is_implied(predicate, predicates) for predicates in lasting):
-            found.append(predicate)
-    return found
+    return implied_by_each(lasting)
 
 
 def _rows_in_sum(predicate: Predicate, loops: Sequence[tirx.For]) -> int:
@@ -173,7 +134,7 @@ class _Hoisting:
             return _rebuilt(loop, _tested(tested, self.visit(loop.body, known + tested, may_specialize)))
         end, tested = loop.min + loop.extent, []
         for predicate in common:
-            limit = _loop_limit(predicate.index, predicate.size, loop)
+            limit = limit_of(loop.loop_var, predicate.index, predicate.size)
             if limit is None:
                 tested.append(predicate)
             else:
@@ -257,7 +218,9 @@ def _with_symbolic_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
             lambda each: _zero_filled(each) if each.buffer in hoisting.read_unwritten else each,
         ),
     )
-    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func.with_body(body)}))["main"]
+    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func.with_body(body)}))["main"].with_attr(
+        COMPACTED, True
+    )
 
 
 def hoist_predicates(mod: tvm.IRModule, target: tvm.target.Target | None = None) -> tvm.IRModule:

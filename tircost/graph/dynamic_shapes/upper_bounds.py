@@ -1,76 +1,53 @@
 """A kernel with symbolic sizes is tuned as a static one, with each size at its upper bound.
 
-That needs a kernel whose sizes only bound its loops. A concatenation computes with a size, which says where its
-second part begins, and so does a mean that divides by one. Such kernels are compiled as they stand.
+That needs a kernel whose sizes only bound its loops and its paddings. A concatenation computes with a size, which
+says where its second part begins. Such kernels are compiled as they stand.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
-from tvm.s_tir import SBlock, SBlockRealize
+from tvm.s_tir import SBlock
 
 from tircost.graph.dynamic_shapes.predicates import CannotPredicate, SymbolicExtents, store_predicates
 from tircost.graph.dynamic_shapes.ranges import size_ranges
-from tircost.ir.attributes import LAYOUT_FREE_BUFFERS, OP_PATTERN, OPAQUE, layout_free_buffers
-from tircost.ir.blocks import blocks_of, is_spatial
+from tircost.graph.dynamic_shapes.windows import Extension, extensions, unextended
+from tircost.ir.attributes import INJECTIVE, LAYOUT_FREE_BUFFERS, OP_PATTERN, OPAQUE, layout_free_buffers
+from tircost.ir.blocks import is_spatial, reduction_blocks
 from tircost.ir.dataflow import is_kernel_call, kernel_called, kernel_inputs
 from tircost.ir.expressions import is_constant
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.ir.tir import buffer_params, symbolic_sizes
 from tircost.ir.walk import buffers_written, nodes, substituted
+from tircost.runtime.sizes import Range
 
 _KERNEL_BOUNDS = "tircost.highs"  # The upper bound of each of a kernel's symbolic sizes.
 # Room after each row of an operand, and after each run of rows. A rule then joins no axis to one that varies.
 _GAP_IN_ROWS, _GAP = 16, 1
 
 
-def _sizes_only_bound_loops(func: tirx.PrimFunc) -> bool:
-    """Whether each symbolic dimension is indexed by an axis of just that extent, and no value uses a size."""
-    sizes, analyzer = set(symbolic_sizes(func)), tvm.sym.Analyzer()
-    if not isinstance(func.body, SBlockRealize):
-        return False
-    for block in blocks_of(func):
-        store = block.body
-        if not isinstance(store, tirx.BufferStore):
-            return False
-        loads = nodes(store, tvm.ir.TensorLoad)
-        accesses = [(store.buffer, store.indices), *((load.source, load.indices) for load in loads)]
-        extents = {axis.var: axis.dom.extent for axis in block.iter_vars}
-        for buffer, indices in accesses:
-            for index, size in zip(indices, buffer.shape, strict=True):
-                if is_constant(size):
-                    continue
-                if index not in extents or not analyzer.can_prove_equal(extents[index], size):
-                    return False
-        if not sizes.isdisjoint(_operand_variables([store, block.init])):
-            return False
-    return True
-
-
-def _operand_variables(root: Any) -> list[Any]:
-    """Those that it computes with, and not those in its buffers' shapes."""
-    found: list[Any] = []
-
-    def note(variable: Any) -> Any:
-        found.append(variable)
-        return tvm_ffi.WalkResult.SKIP
-
-    tvm_ffi.structural_walk(root, (tvm.ir.Var, note), order="pre")
-    return found
-
-
 def computes_with_sizes(func: tirx.PrimFunc) -> bool:
-    return bool(symbolic_sizes(func)) and not _sizes_only_bound_loops(func)
+    """Whether a size does more than bound its loops."""
+    found = extensions(func) if symbolic_sizes(func) else []
+    return found is None or any(each.padding for each in found)
 
 
 def isolate_kernels_that_compute_with_sizes(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    """Before fusion, so that none of them takes the schedule from a neighbour."""
+    """Before fusion, so that none of them takes the schedule from a neighbour.
+
+    Only an argument can be padded, and a sum along an extended one would not end. So a padding takes no producer in,
+    and a slice joins no sum, which is how TVM treats an injective kernel.
+    """
 
     def isolate(func: tirx.PrimFunc) -> tirx.PrimFunc:
-        return func.with_attr(OP_PATTERN, OPAQUE) if computes_with_sizes(func) else func
+        found = extensions(func) if symbolic_sizes(func) else []
+        if found is None:
+            return func.with_attr(OP_PATTERN, OPAQUE)
+        if reduction_blocks(func) or not any(each.padding for each in found):
+            return func
+        return func.with_attr(OP_PATTERN, INJECTIVE if all(each.fill is None for each in found) else OPAQUE)
 
     return rewrite_kernels(mod, isolate)
 
@@ -88,40 +65,56 @@ def _bound_arguments(call: Any, func: tirx.PrimFunc) -> list[tuple[Any, Any]]:
     return pairs
 
 
-def kernel_upper_bounds(mod: tvm.IRModule) -> dict[Any, dict[Any, int]]:
-    """For each kernel, the most that its calls give each of its variables."""
-    analyzer, found = tvm.sym.Analyzer(), dict[Any, dict[Any, int]]()
-    for size, ends in size_ranges(mod["main"]).items():
-        analyzer.update(size, tvm.sym.ConstIntBound(*ends))
+def kernel_bounds(mod: tvm.IRModule) -> dict[Any, dict[Any, Range]]:
+    """For each kernel, the range that its calls give each of its variables."""
+    analyzer, found = _within(size_ranges(mod["main"])), dict[Any, dict[Any, Range]]()
     for call in nodes(mod["main"].body, relax.Call):
         if is_kernel_call(call):
-            highs = found.setdefault(kernel_called(call), {})
+            bounds = found.setdefault(kernel_called(call), {})
             for size, value in _bound_arguments(call, mod[kernel_called(call)]):
                 if isinstance(size, tvm.ir.Var):
-                    highs[size] = max(highs.get(size, 0), analyzer.const_int_bound(value).max_value)
+                    ends = analyzer.const_int_bound(value)
+                    known = bounds.get(size, Range(ends.min_value, 0))
+                    bounds[size] = Range(min(known.low, ends.min_value), max(known.high, ends.max_value))
     return found
 
 
-def _is_largest_at_upper_bounds(func: tirx.PrimFunc, highs: Mapping[Any, int]) -> bool:
+def _within(bounds: Mapping[Any, Range]) -> tvm.sym.Analyzer:
+    analyzer = tvm.sym.Analyzer()
+    for size, each in bounds.items():
+        analyzer.update(size, tvm.sym.ConstIntBound(each.low, each.high))
+    return analyzer
+
+
+def _is_largest_at_upper_bounds(func: tirx.PrimFunc, bounds: Mapping[Any, Range]) -> bool:
     """Whether each of its sizes is at its largest when its variables are."""
-    within, at_most = tvm.sym.Analyzer(), tvm.sym.Analyzer()
-    for size, high in highs.items():
-        within.update(size, tvm.sym.ConstIntBound(0, high))
-        at_most.update(size, tvm.sym.ConstIntBound(high, high))
+    within = _within({size: Range(0, each.high) for size, each in bounds.items()})
+    at_most = _within({size: Range(each.high, each.high) for size, each in bounds.items()})
     return all(
         0 < within.const_int_bound(extent).max_value == at_most.const_int_bound(extent).max_value < 2**31
         for extent in (loop.extent for loop in nodes(func.body, tirx.For))
     )
 
 
-def with_upper_bounds(func: tirx.PrimFunc, highs: Mapping[Any, int]) -> tirx.PrimFunc | None:
+def _has_edges(func: tirx.PrimFunc, found: list[Extension], bounds: Mapping[Any, Range]) -> bool:
+    """An empty operand cannot be extended."""
+    analyzer = _within(bounds)
+    return all(
+        analyzer.const_int_bound(buffer.shape[at]).min_value > 0
+        for buffer, extension in zip(buffer_params(func), found, strict=True)
+        for at in extension.padding
+    )
+
+
+def with_upper_bounds(func: tirx.PrimFunc, bounds: Mapping[Any, Range]) -> tirx.PrimFunc | None:
     """The kernel marked with the largest value of each size, or None if it cannot be tuned at those."""
     sizes = symbolic_sizes(func)
-    if not (sizes and highs.keys() >= set(sizes)):
+    if not (sizes and bounds.keys() >= set(sizes)):
         return None
-    if not (_sizes_only_bound_loops(func) and _is_largest_at_upper_bounds(func, highs)):
+    found = extensions(func)
+    if found is None or not (_has_edges(func, found, bounds) and _is_largest_at_upper_bounds(func, bounds)):
         return None
-    marked = func.with_attr(_KERNEL_BOUNDS, [highs[each] for each in sizes])
+    marked = func.with_attr(_KERNEL_BOUNDS, [bounds[each].high for each in sizes])
     return marked if _predicates_end_every_sum(marked) else None
 
 
@@ -129,15 +122,15 @@ def mark_upper_bounds(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRMod
     """After fusion. It marks the kernels that can be tuned at their upper bounds."""
     if "main" not in mod or not size_ranges(mod["main"]):
         return mod
-    for name, highs in kernel_upper_bounds(mod).items():
-        if (marked := with_upper_bounds(mod[name], highs)) is not None:
+    for name, bounds in kernel_bounds(mod).items():
+        if (marked := with_upper_bounds(mod[name], bounds)) is not None:
             mod[name] = marked
     return mod
 
 
 def _predicates_end_every_sum(func: tirx.PrimFunc) -> bool:
     """A sum whose terms read nothing of a symbolic size, as over a broadcast, would run to the upper bound."""
-    static, ends = at_upper_bounds(func), symbolic_extents(func)
+    static, ends = at_upper_bounds(func), unextended(symbolic_extents(func), extensions(func) or [])
     try:
         predicates = store_predicates(static, ends)
     except CannotPredicate:
