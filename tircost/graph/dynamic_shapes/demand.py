@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlock
 
@@ -39,9 +40,18 @@ def _needed_by(
     return found
 
 
+def _unrounded(product: tirx.Mul) -> Any:
+    """A bound below a value that is rounded down to a multiple. TVM can compare such bounds."""
+    is_rounded = isinstance(product.a, tirx.FloorDiv) and tvm_ffi.structural_equal(product.a.b, product.b)
+    return product.a.a - product.b + 1 if is_rounded else product
+
+
 def _with_values(predicates: Sequence[Predicate], values: Mapping[Any, Any]) -> list[Predicate]:
     """One that no longer depends on anything is left out."""
-    indices = [tvm.sym.Analyzer().simplify(substituted(each.index, values)) for each in predicates]
+    bounds = (
+        tvm_ffi.structural_map(substituted(each.index, values), (tirx.Mul, _unrounded)) for each in predicates
+    )
+    indices = list(map(tvm.sym.Analyzer().simplify, bounds))
     return [
         each._replace(index=index)
         for each, index in zip(predicates, indices, strict=True)

@@ -157,6 +157,11 @@ class _Hoisting:
                     rows = max(rows, _rows_in_sum(predicate, loops))
         if not whole:
             return self.visit(body, known, may_specialize)
+        for _, predicates, loops in _stores(
+            body
+        ):  # A plain loop over the tile's rows then has a constant extent.
+            lasts = ((each, _at_end(each, loops, last=True)) for each in predicates)
+            whole += [each for each, last in lasts if last and _among(last, at_last_step)]
         partial = self.visit(body, known, False)
         if len(at_last_step) == 1 and rows <= _MOST_ROWS:
             partial = _specialized_by_row_count(partial, at_last_step[0], rows)

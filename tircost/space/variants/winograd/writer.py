@@ -1,7 +1,7 @@
 """Writes the stages of one Winograd convolution, a strip of rows at a time."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import log2, prod
 from typing import Any
 
 import tvm
@@ -18,6 +18,7 @@ from tircost.space.variants.winograd.squares import Square, SquareWriter
 from tircost.space.variants.winograd.transforms import WINDOW, Matrix, row_times, transform_matrices
 
 Load = Callable[..., Any]  # From a strip's place and further indices to an element of the strip's buffer.
+_CACHES_IN_NEXT = 4  # A strip that is this many times the cache is still safe in the next level.
 
 
 def _strip_rows(height: int, width: int, side: int, channels: int, filters: int, cache: int) -> int:
@@ -25,7 +26,8 @@ def _strip_rows(height: int, width: int, side: int, channels: int, filters: int,
 
     def cost(rows: int) -> float:
         tiles = ceil_div(rows, side) * ceil_div(width, side)
-        overflow = min(max(4 * (side + 2) ** 2 * tiles * (channels + filters) / cache - 1, 0), 1)
+        caches = 4 * (side + 2) ** 2 * tiles * (channels + filters) / cache
+        overflow = min(max(caches - 1, 0), 1) + max(log2(caches / _CACHES_IN_NEXT), 0)
         return height // rows * (tiles + 2) * (1 + 12 * overflow * (1 / channels + 1 / filters))
 
     return min(divisors(height), key=cost)
