@@ -18,7 +18,7 @@ import tircost.ir.bfloat16  # noqa: F401  A worker needs the operators of both t
 from _tircost_base.code_cache import CodeCache
 from _tircost_base.progress import progress
 from _tircost_base.workers import Worker, map_unordered, usable_cores
-from tircost.ir.attributes import TASK, TRUSTS_ARGUMENTS
+from tircost.ir.attributes import COMPACTED, TASK, TRUSTS_ARGUMENTS
 from tircost.ir.tir import kernels_of
 from tircost.ir.walk import contains, nodes
 from tircost.measure.building import lowering
@@ -27,6 +27,7 @@ from tircost.measure.worker_calls import GRACE_SECONDS
 
 SYMBOL_PREFIX = "__tvm_ffi_"
 _UNDEFINED = re.compile(r" +(?!#dbg)\S.*(\bundef\b|freeze .* poison)")  # An instruction in LLVM's IR.
+_BRANCH_WEIGHTS = re.compile(r", !prof !\d+")
 _MOST_WORKERS = 8  # Each may take 100 MB, and more would only wait for the largest kernel.
 
 
@@ -53,11 +54,19 @@ def _named_by_content(name: str, func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_attr("global_symbol", f"{words}_{content:016x}")
 
 
+def _without_branch_weights(module: Any, path: Path) -> Any:
+    """TVM gives each test odds of a million to one. Among a ranged kernel's many, its sums may lose their registers."""
+    path.write_text(_BRANCH_WEIGHTS.sub("", module.inspect_source("ll")))
+    return tvm.runtime.load_module(str(path))
+
+
 def _compile(func: tirx.PrimFunc, target: tvm.target.Target, file: ObjectFile) -> Any:
     mod, checked = tvm.IRModule({file.symbol: func}), TRUSTS_ARGUMENTS not in func.attrs
     # TVM would take a module's only kernel for its `main`.
     with lowering(mod, target, checked, skipped=["tirx.AnnotateEntryFunc"]) as pipeline:
         module = tirx.build(mod, target, pipeline)
+        if COMPACTED in func.attrs:
+            module = _without_branch_weights(module, file.path.with_suffix(".ll"))
         module.write_to_file(str(file.path))
     return module
 
