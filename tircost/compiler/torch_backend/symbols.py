@@ -24,7 +24,7 @@ _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 _ARITHMETIC = ("_operator", "builtins", "math")
 _SHAPE_QUERIES = ("size", "numel", "sym_size.int", "sym_numel.default")
 _STRIDE_QUERIES = ("stride", "sym_stride.int")
-# Their kernels are fast only for one size of image.
+# Their kernels are fastest for one size of image.
 _ON_IMAGES = re.compile("(conv|conv_transpose|pool)[23]d|convolution|interpolate|upsample")
 # An axis that is shorter has no stride of its own, and may be broadcast.
 SMALLEST, _LARGEST = 2, 2**31 - 1

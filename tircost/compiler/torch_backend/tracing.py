@@ -5,7 +5,6 @@ while it runs.
 """
 
 import operator
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -33,7 +32,6 @@ aten = torch.ops.aten
 _SAME_VALUES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 _WITH_STATISTICS = (aten.var_mean.correction, aten.native_layer_norm.default, aten.native_group_norm.default)
 _LEAST_CHANNELS = 8  # Of an image that is sampled. Our vectors lie along them.
-_WINDOWED = re.compile("conv|pool")
 
 
 class Operand(NamedTuple):
@@ -251,8 +249,6 @@ def _obstacle(node: fx.Node, ranges: Ranges) -> str | None:
         return "it works on bfloat16"
     if not is_supported(node, ranges):
         return f"{node.target} is not converted, or not with these arguments"
-    if _WINDOWED.search(node.target.__name__) and names_in(node.args[0].meta["val"].shape[1:]):
-        return "its windows lie along a size that varies, for which we have no fast kernel"
     if node.target is aten.grid_sampler_2d.default and statically_known_true(
         node.args[0].meta["val"].shape[1] < _LEAST_CHANNELS
     ):

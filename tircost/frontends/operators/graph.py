@@ -11,7 +11,8 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from tircost.graph.ieee import STRICT
-from tircost.ir.expressions import constant_or
+from tircost.ir.expressions import DIVISIONS, constant_or
+from tircost.ir.walk import contains
 from tircost.runtime.sizes import Ranges, Shape, value_of
 
 Size = Any  # An int, or an expression of the sizes that vary.
@@ -119,7 +120,8 @@ def is_static(*sizes: Size) -> bool:
 
 def static(sizes: Sequence[Size]) -> list[int]:
     if not is_static(*sizes):
-        raise NotStatic(f"it needs fixed sizes, and {list(sizes)} has a range")
+        advice = next(filter(None, map(advice_on, sizes)), "")
+        raise NotStatic(f"it needs fixed sizes, and {list(sizes)} has a range{advice}")
     return list(sizes)
 
 
@@ -147,6 +149,15 @@ def steps_between(start: Size, end: Size, step: int) -> Size:
     return larger(simplified((end - start + step - 1) // step), 0)
 
 
+def advice_on(*sizes: Size) -> str:
+    """For a message about sizes that have to be equal, or fixed."""
+    varying = [each for each in sizes if not is_static(each)]
+    if contains(varying, DIVISIONS):
+        return ". If the model takes only multiples of some size, give the range a step, as in 32..640:32"
+    is_comparison = varying and len(sizes) > 1
+    return ". If two sizes are always equal, say so, as in --bind total=past+tokens" if is_comparison else ""
+
+
 def broadcast_shape(*shapes: Sequence[Size]) -> list[Size]:
     rank = max(map(len, shapes))
     result: list[Size] = [1] * rank
@@ -156,10 +167,7 @@ def broadcast_shape(*shapes: Sequence[Size]) -> list[Size]:
                 result[axis] = size
             elif not (same(size, 1) or same(size, result[axis])):
                 listed = " and ".join(str(list(each)) for each in shapes)
-                advice = ". If two sizes are always equal, say so, as in --bind total=past+tokens"
-                raise Unsupported(
-                    f"the shapes {listed} do not broadcast{'' if is_static(size, result[axis]) else advice}"
-                )
+                raise Unsupported(f"the shapes {listed} do not broadcast{advice_on(size, result[axis])}")
     return result
 
 

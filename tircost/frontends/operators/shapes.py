@@ -195,6 +195,9 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [each for each in parts if not graph.same(each.shape[axis], 0)] or parts
     if len(parts) == 1:
         return parts[0]
+    for at, sizes in enumerate(zip(*(each.shape for each in parts), strict=False)):
+        if at != parts[0].axis(axis) and not all(graph.same(each, sizes[0]) for each in sizes):
+            raise Unsupported(f"it joins tensors of the sizes {list(sizes)}{graph.advice_on(*sizes)}")
     if not graph.is_static(*(each.shape[axis] for each in parts)):
         return _concatenate_varying(parts, parts[0].axis(axis))
     return emit(relax.op.concat([each.expr for each in parts], parts[0].axis(axis)))

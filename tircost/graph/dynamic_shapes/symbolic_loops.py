@@ -16,6 +16,7 @@ from tvm import s_tir, tirx
 from tircost.graph.dynamic_shapes.marking import PREDICATED, marked_predicates
 from tircost.graph.dynamic_shapes.monotonic import is_monotonic, limit_of
 from tircost.graph.dynamic_shapes.predicates import Predicate, implied_by_each
+from tircost.graph.dynamic_shapes.windows import with_tests_of_padding
 from tircost.ir.attributes import COMPACTED
 from tircost.ir.expressions import is_positive_constant
 from tircost.ir.loops import serial_loops
@@ -215,7 +216,7 @@ def _with_symbolic_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
         ]
     )
     func, hoisting = lowering(tvm.IRModule({"main": func}))["main"], _Hoisting()
-    body = hoisting.visit(func.body, [], True)
+    body = with_tests_of_padding(hoisting.visit(func.body, [], True))
     body = tvm_ffi.structural_map(
         body,
         (

@@ -20,6 +20,9 @@ from tircost.ir.expressions import constant_or, is_constant, is_if_then_else, la
 from tircost.ir.tir import buffer_params, symbolic_sizes
 from tircost.ir.walk import nodes
 
+# It stands for a test until loops have been partitioned, so that none is cut at a point that varies.
+_MARKER = "tircost_not_in_padding"
+
 
 class Extension(NamedTuple):
     """`padding` has each dimension that is read through windows, with the elements after its end that are `fill`."""
@@ -38,16 +41,27 @@ class Extension(NamedTuple):
             if lane_count(indices[at]) > 1:
                 raise CannotPredicate("a size that varies is indexed by a vector")
             index, size = indices[at], sizes[at].astype(indices[at].ty.dtype)
-            if padding == inf:
-                tests.append(index < size)
-            else:
-                indices[at] = tirx.min(index, size - 1)
-                tests += [tirx.Or(index < size, size + padding <= index)] if padding else []
+            indices[at] = index if padding == inf else tirx.min(index, size - 1)
+            if padding:
+                ends = [size] if padding == inf else [size, size + padding]
+                tests.append(tirx.call_extern("bool", _MARKER, index, *ends))
         inside, lanes = tirx.BufferLoad(load.source, indices), lane_count(load)
         if not tests:
             return inside
         fill = self.fill if lanes == 1 else tirx.Broadcast(self.fill, lanes)
         return tirx.if_then_else(tirx.all(*tests), inside, fill)
+
+
+def with_tests_of_padding(root: Any) -> Any:
+    """In place of their markers."""
+
+    def test(call: Any) -> Any:
+        if not call.args or not isinstance(call.args[0], tvm.ir.StringImm) or call.args[0].value != _MARKER:
+            return call
+        index, start, *end = call.args[1:]
+        return tirx.any(index < start, *(each <= index for each in end))
+
+    return tvm_ffi.structural_map(root, (tvm.ir.Call, test))
 
 
 class _ComputesWithSizes(Exception):
