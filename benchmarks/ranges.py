@@ -1,4 +1,4 @@
-"""The time of a library for a range of sizes, over that of one built for the size in use.
+"""The time of a library for a range of sizes, over that of one built for the size in use, and over onnxruntime's.
 
 Both are built with no trial, checked against onnxruntime, and called in turns. Nothing else may use the core.
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 import pandas as pd
+from _peers import PEERS
 from _turns import in_turns
 
 import tircost
@@ -28,7 +29,10 @@ def library(path: Path, bindings: dict[str, Any], threads: int) -> tircost.Compi
 def compare(path: Path, ranged: Any, bindings: dict[str, Any], threads: int) -> dict[str, float]:
     fixed, inputs = library(path, bindings, threads), frontends.load(path, {}, bindings).sample_inputs({}, 0)
     ratio, seconds = in_turns(lambda: ranged(inputs), lambda: fixed(inputs), threads, rounds=9)
-    return {"fixed_ms": seconds * 1e3, "ratio": ratio}
+    over_peer, _ = in_turns(
+        lambda: ranged(inputs), PEERS["onnxruntime"](path, inputs, threads), threads, rounds=9
+    )
+    return {"fixed_ms": seconds * 1e3, "over_fixed": ratio, "over_onnxruntime": over_peer}
 
 
 @click.command(help=__doc__)

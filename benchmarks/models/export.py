@@ -3,10 +3,12 @@
     pip install torch transformers timm onnx      # in any environment; tircost is not needed
     python benchmarks/models/export.py FOLDER
 
-The weights are downloaded from Hugging Face. MiniLM comes as ONNX already. FOLDER/others gets five more architectures.
+The weights are downloaded from Hugging Face. MiniLM comes as ONNX already. FOLDER/others gets five more architectures,
+and FOLDER/ranged gets some with open sizes, for `ranges.py`.
 """
 
 import argparse
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 _TOKENS = 64
+_OPEN_AXES = {2: {1: "length"}, 4: {2: "height", 3: "width"}}  # By the rank of the input.
 
 
 class _FirstOutput(torch.nn.Module):
@@ -31,8 +34,10 @@ class _FirstOutput(torch.nn.Module):
 
 
 def _export(module: torch.nn.Module, x: torch.Tensor, path: Path) -> None:
+    open_axes = {"x": _OPEN_AXES[x.ndim]} if path.parent.name == "ranged" else None
+    names = {"input_names": ["x"], "output_names": ["y"]}
     torch.onnx.export(
-        module.eval(), (x,), path, input_names=["x"], output_names=["y"], opset_version=17, dynamo=False
+        module.eval(), (x,), path, opset_version=17, dynamo=False, dynamic_axes=open_axes, **names
     )
 
 
@@ -114,6 +119,13 @@ NETWORKS = {
     "others/segformer-b0": _segformer,
     "others/t5-encoder": _t5,
     "others/wav2vec2": _wav2vec2,
+    "ranged/minilm": lambda path: shutil.copy(
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path
+    ),
+    "ranged/resnet18": _images("resnet18.a1_in1k"),
+    "ranged/mobilenet": partial(_untrained, "mobilenetv2_100"),
+    "ranged/segformer-b0": _segformer,
+    "ranged/wav2vec2": _wav2vec2,
 }
 
 
@@ -121,9 +133,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    (folder / "others").mkdir(parents=True, exist_ok=True)
     for name, write in NETWORKS.items():
         if not (path := folder / f"{name}.onnx").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
             write(path)
 
 

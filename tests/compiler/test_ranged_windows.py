@@ -205,4 +205,5 @@ def test_operators_follow_a_width(calls, tmp_path):
     path = saved(f"(float[1, 16, 2, n] x) => ({outputs}) <{constants}> {{ {body} }}", tmp_path)
     result = built(path, n="3..21")
     assert not [each for each in result.untuned if "conv" in each or "normalize" in each]
+    assert sum("avg_pool" in each for each in result.untuned) <= 1  # That whose last window is cut short.
     assert_right(result.load(), path, product([1], [16], [2], range(21, 2, -1)))

@@ -265,6 +265,15 @@ def test_one_library_serves_every_batch_and_length(compiler):
     assert compiler.library_calls == 4
 
 
+def test_one_library_convolves_every_length(compiler):
+    model = torch.nn.Conv1d(4, 8, 3, stride=2, padding=1)
+    fast = compiler(model)
+    for length in (21, 8, 14):
+        torch._dynamo.mark_dynamic(x := torch.randn(1, 4, length), 2)
+        assert_close(fast(x), model(x))
+    assert len(compiler.reports) == 1 and compiler.library_calls == 3 and not compiler.left
+
+
 def test_sizes_that_have_been_equal_are_one_size_until_they_differ(compiler):
     def model(query, keys, values, other):
         return functional.scaled_dot_product_attention(query, keys, values), other * 2

@@ -30,6 +30,19 @@ def test_one_matmul_serves_every_size_of_its_range_and_refuses_others(tmp_path):
             output_of(kernel, (n, 48), RNG.random((n, 20), "float32"), b)
 
 
+def test_one_convolution_serves_every_width_and_refuses_an_output_of_another(tmp_path):
+    spec = "conv2d:1x1xnx4x8,kernel=3,stride=2,pad=1"
+    kernel = tircost.tune(spec, bindings={"n": "1..20"}, work_dir=tmp_path, **QUICK).build()
+    weights = RNG.random((3, 3, 4, 8), "float32")
+    for n in range(1, 21):
+        image = RNG.random((1, 1, n, 4), "float32")
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(image[0, 0], [(1, 1), (0, 0)]), 3, 0)[::2]
+        right = np.einsum("wct,tcf->wf", windows, weights[1])[None, None]
+        np.testing.assert_allclose(output_of(kernel, right.shape, image, weights), right, rtol=1e-5)
+    with pytest.raises(ValueError, match="size is not"):
+        output_of(kernel, (1, 1, 9, 8), image, weights)
+
+
 def test_a_program_that_is_right_only_at_the_largest_size_is_refused(tmp_path, monkeypatch):
     def with_a_short_sum(kernel, schedule):
         text = "for i in range(n): B[i] = T.if_then_else(n == 40, T.max(A[i], T.float32(0)), A[i])"
@@ -50,7 +63,7 @@ def test_a_program_that_is_right_only_at_the_largest_size_is_refused(tmp_path, m
 @pytest.mark.parametrize(
     ("spec", "bindings", "target", "cause"),
     [
-        ("pad:8xn", {"n": "1..9"}, "native", "cannot be tuned for a range of n"),
+        ("global_pool:1x4xnx8", {"n": "1..9"}, "native", "cannot be tuned for a range of n"),
         ("matmul:nxmx8", {"n": "1..9"}, "native", "size m has no value"),
         ("matmul:nx8x8", {"n": "1..9", "k": "1..4"}, "native", "no symbolic size k"),
         ("matmul:nx8x8", {"n": "9..1"}, "native", "not a range"),

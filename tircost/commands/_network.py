@@ -75,7 +75,7 @@ shapes_option = click.option(
     metavar="NAME=AxB",
     multiple=True,
     callback=_shapes,
-    help="A model input's shape. A size may be a range, as in 1x1..512.",
+    help="A model input's shape. A size may be a range, as in 1x1..512, or one with a step, as in 32..640:32.",
 )
 _OPTIONS = (
     shapes_option,

@@ -29,10 +29,10 @@ def parsed(size: Any) -> int | Range | None:
     text = str(size).strip()
     if text.isdecimal():
         return int(text)
-    ends = _RANGE.fullmatch(text)
-    if ends is None:
+    found = _RANGE.fullmatch(text)
+    if found is None:
         return None
-    low, high, step = map(int, ends.groups("1"))
+    low, high, step = map(int, found.groups("1"))
     if low > high or high > _LARGEST:
         raise TircostError(f"{low}..{high} is not a range of sizes. Write its ends in order, as in 1..512.")
     if not step:
@@ -41,14 +41,14 @@ def parsed(size: Any) -> int | Range | None:
     return low if low == high else Range(low, high, step)
 
 
-def _ends(ranges: Ranges) -> list[dict[str, int]]:
+def ends(ranges: Ranges) -> list[dict[str, int]]:
     return [{name: getattr(each, end) for name, each in ranges.items()} for end in ("low", "high")]
 
 
 def span_of(size: Size, ranges: Ranges) -> int | Range:
     if isinstance(size, int):
         return size
-    return ranges.get(size) or Range(*(value_of(size, each) for each in _ends(ranges)))
+    return ranges.get(size) or Range(*(value_of(size, each) for each in ends(ranges)))
 
 
 def samples(shapes: Mapping[str, Shape], ranges: Ranges, given: Mapping[str, Any]) -> list[dict[str, int]]:
@@ -62,5 +62,5 @@ def samples(shapes: Mapping[str, Shape], ranges: Ranges, given: Mapping[str, Any
     small = {
         name: each.nearest(each.low + (2 + at) * each.step) for at, (name, each) in enumerate(ranges.items())
     }
-    found = [awkward | own, awkward, small, *_ends(ranges)]
+    found = [awkward | own, awkward, small, *ends(ranges)]
     return [each for at, each in enumerate(found) if each not in found[:at]]

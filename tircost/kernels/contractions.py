@@ -96,7 +96,7 @@ def image(graph: Graph, layout: str, batch: int, space: tuple[int, ...], channel
 def padding(space: tuple[int, ...], window: int, pad: int) -> int:
     """The padding of each side. The default, -1, keeps the size at stride 1."""
     pad = (window - 1) // 2 if pad < 0 else pad
-    if min(space) + 2 * pad < window:
+    if any(isinstance(size, int) and size + 2 * pad < window for size in space):
         raise KernelError("the window is larger than the padded input.")
     return pad
 

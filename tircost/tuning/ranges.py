@@ -16,7 +16,9 @@ from tircost import kernels
 from tircost.backend import backend_for
 from tircost.frontends import ranges
 from tircost.graph.dynamic_shapes import scheduling, upper_bounds
+from tircost.ir.expressions import is_constant
 from tircost.ir.tir import buffer_params, symbolic_sizes
+from tircost.ir.walk import substituted, variables_in
 from tircost.kernels import builtin, script
 from tircost.kernels.loading import is_spec
 from tircost.measure import MeasureContext
@@ -99,7 +101,8 @@ class RangedKernel:
         if empty := [name for name, each in varying.items() if not each.low]:
             raise TircostError(f"the range of {empty[0]} must start at 1 or more.")
         if isinstance(workload, str | os.PathLike) and is_spec(name := os.fspath(workload)):
-            kernels.load(name, {**fixed, **{size: each.high for size, each in varying.items()}}, target)
+            for sizes in ranges.ends(varying):
+                kernels.load(name, {**fixed, **sizes}, target)
             func = builtin.build(name, fixed, target, symbolic=varying)["main"]
         else:
             task = task_of(workload, target, fixed)
@@ -111,8 +114,8 @@ class RangedKernel:
         marked = upper_bounds.with_upper_bounds(func, {each: varying[each.name] for each in sizes})
         if marked is None or len(buffer_params(func)) < len(func.params):
             raise TircostError(
-                f"{name} cannot be tuned for a range of {' and '.join(varying)}. Such a size may only be the extent "
-                "of loops and of the buffers that they index. A mean, a window or a concatenation along it, or a "
+                f"{name} cannot be tuned for a range of {' and '.join(varying)}. Such a size may only bound "
+                "loops, buffers and their padding. A mean or a concatenation along it, or a "
                 "scalar argument, needs one size."
             )
         return cls(name, marked, varying)
@@ -142,11 +145,8 @@ class RangedKernel:
         )
 
     def _asserts(self, program: tirx.PrimFunc) -> Iterator[tirx.Stmt]:
-        """Beyond its range the program would leave a part of its output unwritten."""
-        ends = [
-            script.bind(self.func, {name: getattr(each, end) for name, each in self.ranges.items()})
-            for end in ("low", "high")
-        ]
+        """With other sizes the program would leave a part of its output unwritten."""
+        ends = [script.bind(self.func, each) for each in ranges.ends(self.ranges)]
         lows, highs = (_sizes_at(program, each) for each in ends)
         message = tvm.ir.StringImm(
             f"the kernel is for {in_words(self.ranges)}, and an argument is outside that."
@@ -154,6 +154,17 @@ class RangedKernel:
         for size in highs:
             is_inside = tirx.And(lows[size] <= size, size <= highs[size])
             yield tirx.AssertStmt(is_inside, tvm.ir.StringImm("ValueError"), [message])
+        pairs = [
+            pair
+            for own, given in zip(program.params, self.func.params, strict=True)
+            for pair in zip(own.shape, given.shape, strict=True)
+        ]
+        named = {given: own.astype(given.ty.dtype) for own, given in pairs if isinstance(given, tvm.ir.Var)}
+        for own, given in pairs:
+            if not is_constant(given) and variables_in(given) <= named.keys():
+                fits = tirx.EQ(own.astype(given.ty.dtype), substituted(given, named))
+                words = tvm.ir.StringImm(f"an argument's size is not {given}.")
+                yield tirx.AssertStmt(fits, tvm.ir.StringImm("ValueError"), [words])
 
 
 def _sizes_at(program: tirx.PrimFunc, kernel: tirx.PrimFunc) -> dict[Any, int]:
