@@ -207,3 +207,64 @@ def test_operators_follow_a_width(calls, tmp_path):
     assert not [each for each in result.untuned if "conv" in each or "normalize" in each]
     assert sum("avg_pool" in each for each in result.untuned) <= 1  # That whose last window is cut short.
     assert_right(result.load(), path, product([1], [16], [2], range(21, 2, -1)))
+
+
+def test_a_repeated_image_is_fused_with_the_rows_after_it(tmp_path):
+    graph = """(float[1, 2, h, v] x) => (float[?, ?, ?, ?] y) <float[4] twice = {1, 1, 2, 2}> {
+        large = Resize(x, , twice)    y = LogSoftmax(large) }"""
+    path = saved(graph, tmp_path)
+    assert_right(built(path, h="1..3", v="1..9").load(), path, product([1], [2], (3, 1), range(9, 0, -1)))
+
+
+def test_a_norm_takes_a_range_from_zero(tmp_path):
+    path = saved(
+        "(float[1, 16, n] x) => (float[1, 16, n] y) { y = InstanceNormalization(x, scale, scale) }", tmp_path
+    )
+    assert_right(built(path, n="0..6").load(), path, product([1], [16], range(6, 1, -1)))
+
+
+def test_an_image_that_the_model_pads_to_a_multiple_is_tuned(tmp_path):
+    graph = """(float[1, 16, 3, n] x) => (float[?, ?, ?, ?] y) <int64[1] four = {4}, int64[7] none = {0,0,0,0,0,0,0}> {
+        width = Shape<start = 3>(x)    over = Mod(width, four)    short = Sub(four, over)    more = Mod(short, four)
+        pads = Concat<axis = 0>(none, more)    padded = Pad(x, pads)    y = Conv(padded, w) }"""
+    path = saved(graph, tmp_path)
+    result = built(path, n="1..12")
+    assert result.tasks["task"].str.contains("conv").any()
+    assert_right(result.load(), path, product([1], [16], [3], range(12, 0, -1)))
+
+
+def test_a_convolution_that_is_quantized_in_each_call_is_tuned(tmp_path):
+    graph = """(float[1, 16, 3, n] x) => (int32[?, ?, ?, ?] y) {
+        bytes = Cast<to = 3>(w)    steps, size, zero = DynamicQuantizeLinear(x)
+        y = ConvInteger<pads = [1, 1, 0, 2]>(steps, bytes, zero) }"""
+    path = saved(graph, tmp_path)
+    result = built(path, n="1..9")
+    assert result.tasks["task"].str.contains("conv").any()
+    shapes = product([1], [16], [3], range(9, 0, -1))
+    assert_right(
+        result.load(), path, shapes, lambda shape: np.resize(np.arange(-100, 156, 15, "float32"), shape)
+    )
+
+
+def test_an_exported_program_interpolates_any_size(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Scales(torch.nn.Module):
+        def forward(self, x):
+            resized = torch.nn.functional.interpolate
+            return (
+                *(resized(x, scale_factor=each) for each in (2, 3, 0.5)),
+                resized(x, scale_factor=2, mode="bilinear"),
+                resized(x, (3, 7), mode="bilinear"),
+                resized(x, (5, 9), mode="bilinear", align_corners=True),
+                torch.nn.functional.adaptive_max_pool2d(x, 1),
+            )
+
+    sizes = {"x": {3: torch.export.Dim.AUTO}}
+    program = torch.export.export(Scales(), (torch.randn(1, 2, 4, 10),), dynamic_shapes=sizes)
+    model = tircost.tune_model(
+        program, work_dir=tmp_path, shapes={"x": "1x2x4x4..14"}, trials=0, cores=1
+    ).load()
+    for x in (torch.randn(1, 2, 4, width) for width in range(14, 3, -1)):
+        for found, right in zip(model(x=x.numpy()).values(), Scales()(x), strict=True):
+            np.testing.assert_allclose(found, right.numpy(), atol=1e-5, strict=True)

@@ -74,7 +74,7 @@ class CpuBackend(Backend):
             tvm_passes,
             weight_packing,
         )
-        from tircost.graph.dynamic_shapes import average_pools, ranges, symbolic_loops, upper_bounds
+        from tircost.graph.dynamic_shapes import own_kernels, ranges, symbolic_loops, upper_bounds
         from tircost.space import prefetching
 
         return [
@@ -88,7 +88,7 @@ class CpuBackend(Backend):
             constant_folding.fold_transposes,
             convolution_operands.read_bytes_in_place,
             max_pools.pool_rows_first,
-            average_pools.divide_pools_by_constants,
+            own_kernels.legalize_for_ranges,
             layer_scalars.load_scalars_of_layers,
             scatters.legalize_with_own_scatters,
             # Each operator is now a call of a kernel.

@@ -15,7 +15,8 @@ from tircost.frontends import ranges
 # As other tools take them too: x=8x32,y=4, or x:[8,32] y:[4], or x[8,32]. A name may hold a colon, as in input:0.
 _SHAPE = re.compile(
     r"""\s* (?P<name>[^=]+?) \s* (?:[=:]\s*|(?=\[))
-        (?P<sizes> \[[^]]*\] | \([^)]*\) | \d+(?:\s*(?:[,xX*\N{MULTIPLICATION SIGN}\s]|\.\.|:)\s*\d+)* | $)
+        (?P<sizes> \[[^]]*\] | \([^)]*\) | $
+            | \d+(?: \s*[,xX*\N{MULTIPLICATION SIGN}\s]\s*\d+ | \.\.\d+(?::\d+)? )* )
         (?:[,;\s]+|$)""",
     re.VERBOSE,
 )

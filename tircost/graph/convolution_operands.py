@@ -48,16 +48,35 @@ def _convolution(padded: te.Tensor, weight: te.Tensor, attrs: Any, dtype: str) -
     return topi.nn.conv(padded, weight, attrs.strides, 0, attrs.dilation, attrs.groups, *layouts, dtype)
 
 
+def _padded_with_zero_point(builder: relax.BlockBuilder, call: Any, steps: Any, zero: Any) -> Any:
+    """The bytes with their padding, or None unless the zero point is known to be such a byte."""
+    dtype, value = dtype_of(steps), None if zero is None else bound_value(builder, zero)
+    is_widened = operator_name(value) == "relax.astype" and dtype_of(value.args[0]) == dtype
+    if not (value is None or is_widened or _is_byte(value, dtype)):
+        return None
+
+    def kernel(data: te.Tensor, *zeros: te.Tensor) -> te.Tensor:
+        fill = _only_element(zeros[0]).astype(dtype) if zeros else tirx.const(0, dtype)
+        return topi.nn.pad(data, *_pads(call.attrs), fill)
+
+    return builder.emit_te(kernel, steps, *([] if zero is None else [zero]), primfunc_name_hint="pad")
+
+
 def _of_widened_bytes(builder: relax.BlockBuilder, call: Any, steps: Any, zero: Any) -> Any:
     """The kernel widens the bytes, and takes the zero point from them."""
-    wide = dtype_of(call.args[0])
+    wide, pads = dtype_of(call.args[0]), _pads(call.attrs)
+    # A kernel for a range of sizes cannot pad what it has computed.
+    sides = zip(shape_of(steps) or (), *pads, strict=True)
+    pads_a_range = any(sum(each) and not isinstance(size, int) for size, *each in sides)
+    if pads_a_range and (padded := _padded_with_zero_point(builder, call, steps, zero)) is not None:
+        steps, pads = padded, ([0] * steps.ty.ndim, [0] * steps.ty.ndim)
 
     def kernel(data: te.Tensor, weight: te.Tensor, *zeros: te.Tensor) -> te.Tensor:
         def centred(*index: Any) -> Any:
             value = data[index].astype(wide)
             return value - _only_element(zeros[0]) if zeros else value
 
-        padded = topi.nn.pad(te.compute(data.shape, centred, name="centred"), *_pads(call.attrs))
+        padded = topi.nn.pad(te.compute(data.shape, centred, name="centred"), *pads)
         return _convolution(padded, weight, call.attrs, dtype_of(call))
 
     zeros = [] if zero is None else [zero]

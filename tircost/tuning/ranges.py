@@ -160,6 +160,10 @@ class RangedKernel:
             for pair in zip(own.shape, given.shape, strict=True)
         ]
         named = {given: own.astype(given.ty.dtype) for own, given in pairs if isinstance(given, tvm.ir.Var)}
+        for given, own in named.items():
+            if (sizes := self.ranges[given.name]).step > 1:
+                is_on_step = tirx.EQ((own - sizes.low) % sizes.step, tirx.const(0, own.ty.dtype))
+                yield tirx.AssertStmt(is_on_step, tvm.ir.StringImm("ValueError"), [message])
         for own, given in pairs:
             if not is_constant(given) and variables_in(given) <= named.keys():
                 fits = tirx.EQ(own.astype(given.ty.dtype), substituted(given, named))

@@ -137,6 +137,14 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
 
 @pointwise("Mod")
 def mod(a: Tensor, b: Tensor, **attributes: int) -> Tensor:
+    if (
+        a.has_sizes
+        and b.known is not None
+        and not b.has_sizes
+        and (b.known > 0).all()
+        and not attributes.get("fmod")
+    ):
+        return binary(relax.op.floor_mod, a, b, on_sizes=lambda size, divisor: size % divisor)
     return fmod(a, b) if attributes.get("fmod") else remainder(a, b)
 
 

@@ -3,13 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from tircost.frontends.operators import graph, linear, normalization, pooling, reductions, resize, shapes
-from tircost.frontends.operators.graph import Unsupported
+from tircost.frontends.operators import (
+    graph,
+    linear,
+    normalization,
+    pooling,
+    reductions,
+    resize,
+    resize_ranges,
+    shapes,
+)
+from tircost.frontends.operators.graph import NotStatic, Unsupported
 from tircost.frontends.operators.pooling import Window
 from tircost.frontends.operators.table import movement, operator
 from tircost.frontends.operators.tensor import Tensor, constant, where
@@ -218,8 +228,21 @@ def _upsampling_steps(x: Tensor, lengths: Any, scales: Any) -> list[tuple[int, i
     return list(zip(range(2, x.ndim), sizes, graph.static(lengths), steps, strict=True))[::-1]
 
 
+def _varying_axes(x: Tensor, lengths: Any, scales: Any) -> list[tuple[int, Any, Any]]:
+    """Each spatial axis, last first, with its new size and its scale. It is empty if no size varies."""
+    sizes = x.shape[2:]
+    if graph.is_static(*sizes, *(lengths or ())):
+        return []
+    if x.dtype == "float64" or any(each % 1 and each != 0.5 for each in scales or ()):
+        raise NotStatic("with a size that varies, it needs whole scales or a half, and no float64")
+    lengths = lengths or [resize.scaled_size(*each) for each in zip(sizes, scales, strict=True)]
+    return list(zip(range(2, x.ndim), lengths, scales or [None] * len(sizes), strict=True))[::-1]
+
+
 @movement(aten="upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
 def upsample_nearest(x: Tensor, lengths: Any, scales: Any) -> Tensor:
+    if varying := _varying_axes(x, lengths, scales):
+        return reduce(lambda x, each: resize_ranges.torch_nearest(x, *each), varying, x)
     for axis, size, length, step in _upsampling_steps(x, lengths, scales):
         if length in (size, 2 * size) and step != size / length:
             raise Unsupported("torch's kernels differ on a scale that does not fit the sizes")
@@ -231,6 +254,8 @@ def upsample_nearest(x: Tensor, lengths: Any, scales: Any) -> Tensor:
 def upsample_linear(x: Tensor, lengths: Any, align_corners: bool, scales: Any) -> Tensor:
     if not x.is_float:
         raise Unsupported("it interpolates integers")
+    if varying := _varying_axes(x, lengths, scales):
+        return reduce(lambda x, each: resize_ranges.torch_linear(x, *each, align_corners), varying, x)
     for axis, size, length, step in _upsampling_steps(x, lengths, scales):
         # The places are rounded as torch rounds them, and a weight of zero still passes a NaN on.
         real, at = type(step), np.arange(length, dtype=type(step))

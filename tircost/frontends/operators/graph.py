@@ -16,6 +16,7 @@ from tircost.ir.walk import contains
 from tircost.runtime.sizes import Ranges, Shape, value_of
 
 Size = Any  # An int, or an expression of the sizes that vary.
+_TAKE_STEPS = ". If the model takes only multiples of some size, give the range a step, as in 32..640:32"
 
 
 class Unsupported(Exception):
@@ -120,7 +121,9 @@ def is_static(*sizes: Size) -> bool:
 
 def static(sizes: Sequence[Size]) -> list[int]:
     if not is_static(*sizes):
-        advice = next(filter(None, map(advice_on, sizes)), "")
+        advice = (
+            _TAKE_STEPS if contains([each for each in sizes if not is_static(each)], tirx.FloorMod) else ""
+        )
         raise NotStatic(f"it needs fixed sizes, and {list(sizes)} has a range{advice}")
     return list(sizes)
 
@@ -150,12 +153,11 @@ def steps_between(start: Size, end: Size, step: int) -> Size:
 
 
 def advice_on(*sizes: Size) -> str:
-    """For a message about sizes that have to be equal, or fixed."""
+    """For a message about sizes that have to be equal."""
     varying = [each for each in sizes if not is_static(each)]
     if contains(varying, DIVISIONS):
-        return ". If the model takes only multiples of some size, give the range a step, as in 32..640:32"
-    is_comparison = varying and len(sizes) > 1
-    return ". If two sizes are always equal, say so, as in --bind total=past+tokens" if is_comparison else ""
+        return _TAKE_STEPS
+    return ". If two sizes are always equal, say so, as in --bind total=past+tokens" if varying else ""
 
 
 def broadcast_shape(*shapes: Sequence[Size]) -> list[Size]:

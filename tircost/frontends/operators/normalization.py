@@ -49,7 +49,9 @@ def standardized(
     """One kernel, so that each row is read from memory once. As in `deviations`, it sums from the first element."""
     if x.is_empty:
         return x
-    if not graph.is_static(*(x.shape[axis] for axis in axes)):  # Its sums can be tuned only on their own.
+    lengths = [x.shape[axis] for axis in axes]
+    # Sums whose length varies can be tuned only on their own.
+    if not graph.is_static(*lengths) and all(graph.always(each > 0) for each in lengths):
         centred, _ = deviations(x, axes)
         return affine(centred * rsqrt(mean(centred * centred, axes, True) + epsilon), scale, bias)
     kept = [axis for axis in range(x.ndim) if axis not in axes]

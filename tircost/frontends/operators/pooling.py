@@ -186,6 +186,8 @@ def onnx_average_pool(
 
 def adaptive_pool(x: Tensor, lengths: Sequence[int], is_average: bool) -> Tensor:
     """To these lengths of the last axes. Its windows may differ in size and overlap."""
+    if set(lengths) == {1} and not graph.is_static(*x.shape[-len(lengths) :]):
+        return (mean if is_average else largest)(x, range(-len(lengths), 0), True)
     sizes = graph.static(x.shape[-len(lengths) :])
     for axis, size, length in zip(
         range(x.ndim - len(lengths), x.ndim), sizes, graph.static(lengths), strict=True

@@ -120,7 +120,7 @@ def _ratio(new: Size, old: Size) -> float | None:
     return next((float(times) for times in range(2, _LARGEST_TERM + 1) if graph.same(new, old * times)), None)
 
 
-def _scaled(size: Size, scale: float) -> Size:
+def scaled_size(size: Size, scale: float) -> Size:
     above, below = Fraction(scale).as_integer_ratio()
     if scale == 1 or (not graph.is_static(size) and max(above, below) <= _LARGEST_TERM):
         return graph.simplified(size * above // below)
@@ -129,7 +129,7 @@ def _scaled(size: Size, scale: float) -> Size:
 
 def _lengths_and_scales(sizes: list[Any], scales: Any, wanted: Any, policy: str) -> list[tuple[Any, Any]]:
     if wanted is None or wanted.is_empty:
-        return [(_scaled(size, scale), scale) for size, scale in zip(sizes, listed(scales), strict=True)]
+        return [(scaled_size(size, scale), scale) for size, scale in zip(sizes, listed(scales), strict=True)]
     ratios = [_ratio(new, old) for new, old in zip(listed(wanted), sizes, strict=True)]
     if policy == "stretch":
         return list(zip(listed(wanted), ratios, strict=True))

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from tvm import tirx
+from tvm import relax, tirx
 
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.graph import Size
 from tircost.frontends.operators.indexing import take
-from tircost.frontends.operators.tensor import Tensor, compute
+from tircost.frontends.operators.tensor import Tensor, compute, emit
 
 Place = Callable[
     [Any, Any, Any], Any
@@ -89,10 +89,40 @@ class Resizing(NamedTuple):
 
         return take(self.x, self._table("resize_sources", clipped), self.axis)
 
+    def weights(self, weight: Callable[[Any], Any]) -> Tensor:
+        """From each output's place, in a shape that broadcasts along the axis."""
+        table = self._table("resize_weights", lambda place, _: weight(place).astype(self.x.dtype))
+        return table.reshape([self.length if each == self.axis else 1 for each in range(self.x.ndim)])
+
     def _term(self, tap: Tap) -> Tensor:
-        weights = self._table("resize_weights", lambda place, _: tap(place)[1].astype(self.x.dtype))
-        spread = [self.length if each == self.axis else 1 for each in range(self.x.ndim)]
-        return self.picked(lambda place: tap(place)[0]) * weights.reshape(spread)
+        return self.picked(lambda place: tap(place)[0]) * self.weights(lambda place: tap(place)[1])
 
     def interpolated(self, taps: Sequence[Tap]) -> Tensor:
         return reduce(Tensor.__add__, map(self._term, taps))
+
+
+def _torch_step(scale: float | None, size: Any, length: Any) -> Any:
+    return size / length if scale is None else tirx.const(1 / scale, "float32")
+
+
+def torch_nearest(x: Tensor, axis: int, length: Size, scale: float | None) -> Tensor:
+    if graph.same(length, x.shape[axis] * 2):
+        return emit(relax.op.repeat(x.expr, 2, axis))
+    return Resizing(x, axis, length, lambda at, *sizes: at * _torch_step(scale, *sizes)).picked(tirx.floor)
+
+
+def torch_linear(x: Tensor, axis: int, length: Size, scale: float | None, align_corners: bool) -> Tensor:
+    """A weight of zero still passes a NaN on, unless the size stays."""
+
+    def place(at: Any, size: Any, length: Any) -> Any:
+        if align_corners:
+            return at * ((size - 1) / tirx.max(length - 1, 1))
+        wide = _torch_step(scale, size, length).astype("float64") * (at + 0.5).astype("float64") - 0.5
+        return tirx.Select(tirx.EQ(size, length), at, tirx.max(wide.astype("float32"), 0))
+
+    def next_place(at: Any, size: Any, length: Any) -> Any:
+        return tirx.floor(place(at, size, length)) + tirx.NE(size, length).astype("float32")
+
+    first, second = (Resizing(x, axis, length, each) for each in (place, next_place))
+    share = first.weights(lambda place: place - tirx.floor(place))
+    return first.picked(tirx.floor) * (1 - share) + second.picked(tirx.floor) * share

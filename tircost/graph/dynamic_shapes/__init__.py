@@ -1,7 +1,7 @@
 """Symbolic sizes within a range: a kernel is tuned at their upper bounds, and its loops then end early.
 
 - `ranges` records each size's range on `main`, and refuses a call outside it.
-- `average_pools` rewrites the pools whose kernels would compute with a size.
+- `own_kernels` replaces the few of TVM's kernels that do not suit this.
 - `upper_bounds` makes the static kernel that is tuned.
 - `windows` says which kernels allow that, and extends the operands that they read through windows.
 - `predicates` finds the condition under which each store of that kernel is in bounds.

@@ -20,12 +20,13 @@ from tircost.ir.dataflow import is_kernel_call, kernel_called, kernel_inputs
 from tircost.ir.expressions import is_constant
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.ir.tir import buffer_params, symbolic_sizes
-from tircost.ir.walk import buffers_written, nodes, substituted
+from tircost.ir.walk import buffers_written, nodes, substituted, variables_in
 from tircost.runtime.sizes import Range
 
 _KERNEL_BOUNDS = "tircost.highs"  # The upper bound of each of a kernel's symbolic sizes.
 # Room after each row of an operand, and after each run of rows. A rule then joins no axis to one that varies.
 _GAP_IN_ROWS, _GAP = 16, 1
+_MOST_HALVINGS = 20
 
 
 def computes_with_sizes(func: tirx.PrimFunc) -> bool:
@@ -86,14 +87,28 @@ def _within(bounds: Mapping[Any, Range]) -> tvm.sym.Analyzer:
     return analyzer
 
 
+def _never_exceeds(
+    extent: Any, most: int, bounds: Mapping[Any, Range], halvings: int = _MOST_HALVINGS
+) -> bool:
+    """TVM's bound is loose for a size that is padded to a multiple, except over a narrow range."""
+    if _within(bounds).const_int_bound(extent).max_value <= most:
+        return True
+    wide = [each for each in variables_in(extent) & bounds.keys() if bounds[each].low < bounds[each].high]
+    if len(wide) != 1 or not halvings:
+        return False
+    low, high = bounds[wide[0]].low, bounds[wide[0]].high
+    halves = Range((low + high) // 2 + 1, high), Range(low, (low + high) // 2)
+    return all(_never_exceeds(extent, most, {**bounds, wide[0]: each}, halvings - 1) for each in halves)
+
+
 def _is_largest_at_upper_bounds(func: tirx.PrimFunc, bounds: Mapping[Any, Range]) -> bool:
     """Whether each of its sizes is at its largest when its variables are."""
-    within = _within({size: Range(0, each.high) for size, each in bounds.items()})
+    within = {size: Range(0, each.high) for size, each in bounds.items()}
     at_most = _within({size: Range(each.high, each.high) for size, each in bounds.items()})
-    return all(
-        0 < within.const_int_bound(extent).max_value == at_most.const_int_bound(extent).max_value < 2**31
-        for extent in (loop.extent for loop in nodes(func.body, tirx.For))
-    )
+    extents = {
+        loop.extent: at_most.const_int_bound(loop.extent).max_value for loop in nodes(func.body, tirx.For)
+    }
+    return all(0 < most < 2**31 and _never_exceeds(extent, most, within) for extent, most in extents.items())
 
 
 def _has_edges(func: tirx.PrimFunc, found: list[Extension], bounds: Mapping[Any, Range]) -> bool:

@@ -1,12 +1,17 @@
-"""TVM's average pool works out each window's count from the image's size, even if it counts the padding too."""
+"""Kernels in place of those of TVM's that do not suit a size that varies.
 
+Its average pool works out each window's count from the image's size, even if it counts the padding too. Its repeat
+has a result of the size `2 * n`, which its fusion fails to match with `n * 2`.
+"""
+
+from functools import partial
 from math import prod
 from typing import Any
 
 import tvm
 from tvm import relax, te, tirx, topi
 
-from tircost.ir.dataflow import static_shape
+from tircost.ir.dataflow import shape_of, static_shape
 from tircost.ir.expressions import dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
 
@@ -42,16 +47,27 @@ def _has_fixed_count(call: Any) -> bool:
     )
 
 
-def divide_pools_by_constants(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    """After layouts are chosen. Such a pool can then be tuned for a range of sizes."""
+def _repeated(x: te.Tensor, shape: Any, attrs: Any) -> te.Tensor:
+    axis, times = int(attrs.axis) % len(shape), int(attrs.repeats)
+    return te.compute(
+        list(shape), lambda *at: x[(*at[:axis], at[axis] // times, *at[axis + 1 :])], name="repeat"
+    )
+
+
+def legalize_for_ranges(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    """After layouts are chosen."""
 
     def rewrite(builder: relax.BlockBuilder, call: Any) -> Any:
-        if operator_name(call) not in _POOLS or static_shape(call.ty) is not None:
+        if shape_of(call) is None or static_shape(call.ty) is not None:
             return call
-        if dtype_of(call) != "float32" or not _has_fixed_count(call):
-            return call
-        return builder.call_te(
-            lambda image: _means(image, call.attrs), call.args[0], primfunc_name_hint="avg_pool"
-        )
+        name, attrs = operator_name(call), call.attrs
+        if name == "relax.repeat" and attrs.axis is not None:
+            repeat = partial(_repeated, attrs=attrs)
+            return builder.call_te(repeat, call.args[0], call.ty.shape, primfunc_name_hint="repeat")
+        if name in _POOLS and dtype_of(call) == "float32" and _has_fixed_count(call):
+            return builder.call_te(
+                lambda image: _means(image, attrs), call.args[0], primfunc_name_hint="avg_pool"
+            )
+        return call
 
     return rewrite_calls(mod, rewrite)
