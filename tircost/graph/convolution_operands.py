@@ -51,7 +51,9 @@ def _convolution(padded: te.Tensor, weight: te.Tensor, attrs: Any, dtype: str) -
 def _padded_with_zero_point(builder: relax.BlockBuilder, call: Any, steps: Any, zero: Any) -> Any:
     """The bytes with their padding, or None unless the zero point is known to be such a byte."""
     dtype, value = dtype_of(steps), None if zero is None else bound_value(builder, zero)
-    is_widened = operator_name(value) == "relax.astype" and dtype_of(value.args[0]) == dtype
+    is_widened = (
+        value is not None and operator_name(value) == "relax.astype" and dtype_of(value.args[0]) == dtype
+    )
     if not (value is None or is_widened or _is_byte(value, dtype)):
         return None
 
@@ -67,7 +69,7 @@ def _of_widened_bytes(builder: relax.BlockBuilder, call: Any, steps: Any, zero: 
     wide, pads = dtype_of(call.args[0]), _pads(call.attrs)
     # A kernel for a range of sizes cannot pad what it has computed.
     sides = zip(shape_of(steps) or (), *pads, strict=True)
-    pads_a_range = any(sum(each) and not isinstance(size, int) for size, *each in sides)
+    pads_a_range = any(any(each) and not isinstance(size, int) for size, *each in sides)
     if pads_a_range and (padded := _padded_with_zero_point(builder, call, steps, zero)) is not None:
         steps, pads = padded, ([0] * steps.ty.ndim, [0] * steps.ty.ndim)
 

@@ -101,8 +101,8 @@ class RangedKernel:
         if empty := [name for name, each in varying.items() if not each.low]:
             raise TircostError(f"the range of {empty[0]} must start at 1 or more.")
         if isinstance(workload, str | os.PathLike) and is_spec(name := os.fspath(workload)):
-            for sizes in ranges.ends(varying):
-                kernels.load(name, {**fixed, **sizes}, target)
+            for end in ranges.ends(varying):
+                kernels.load(name, {**fixed, **end}, target)
             func = builtin.build(name, fixed, target, symbolic=varying)["main"]
         else:
             task = task_of(workload, target, fixed)

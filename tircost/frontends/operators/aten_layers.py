@@ -255,7 +255,9 @@ def upsample_linear(x: Tensor, lengths: Any, align_corners: bool, scales: Any) -
     if not x.is_float:
         raise Unsupported("it interpolates integers")
     if varying := _varying_axes(x, lengths, scales):
-        return reduce(lambda x, each: resize_ranges.torch_linear(x, *each, align_corners), varying, x)
+        for axis, length, scale in varying:
+            x = resize_ranges.torch_linear(x, axis, length, scale, align_corners)
+        return x
     for axis, size, length, step in _upsampling_steps(x, lengths, scales):
         # The places are rounded as torch rounds them, and a weight of zero still passes a NaN on.
         real, at = type(step), np.arange(length, dtype=type(step))
