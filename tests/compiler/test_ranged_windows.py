@@ -15,8 +15,9 @@ from tircost.compiler import building, pipeline
 from tircost.frontends import ranges
 from tircost.frontends.ranges import Range
 from tircost.graph.dynamic_shapes import marking, scheduling
+from tircost.ir.expressions import all_constant
 from tircost.ir.walk import nodes
-from tircost.measure.building import compile_kernel
+from tircost.measure.building import compile_kernel, lowering
 from tircost.space.space import Space
 from tircost.space.variants import forms
 
@@ -268,3 +269,16 @@ def test_an_exported_program_interpolates_any_size(tmp_path):
     for x in (torch.randn(1, 2, 4, width) for width in range(14, 3, -1)):
         for found, right in zip(model(x=x.numpy()).values(), Scales()(x), strict=True):
             np.testing.assert_allclose(found, right.numpy(), atol=1e-5, strict=True)
+
+
+def test_scratch_memory_keeps_its_size_under_loops_that_end_early(target, tmp_path):
+    """A size that followed the loops would be negative in a tile that lies beyond the image."""
+    sizes = {"h": "2..10", "v": "2..43"}
+    _, kernel, task = kernel_of(
+        "y = Conv<pads = [1, 1, 1, 1]>(x, w)", [1, 16, "h", "v"], sizes, target, tmp_path
+    )
+    program = scheduling.program_of(kernel, Space(forms(task.mod, target)[-1].mod, target).first()[0])
+    with target, lowering(program, target) as name:
+        lowered = tirx.get_tir_pipeline(name)[0](tirx.transform.BindTarget(target.with_host(target))(program))
+    shapes = [each.buffer.shape for each in nodes(lowered["main"].body, tirx.AllocBuffer)]
+    assert shapes and all(map(all_constant, shapes))
