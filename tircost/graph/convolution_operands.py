@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx, topi
 
-from tircost.ir.dataflow import bound_value, is_constant_tensor, shape_of
+from tircost.ir.dataflow import bound_value, is_constant_tensor, shape_of, window_pads
 from tircost.ir.expressions import dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
 
@@ -36,11 +36,7 @@ def _only_element(tensor: te.Tensor) -> Any:
 
 
 def _pads(attrs: Any) -> tuple[list[int], list[int]]:
-    """Before and after each axis of the data."""
-    layout = str(attrs.data_layout)
-    spatial, padding = [each for each in "DHW" if each in layout], list(map(int, attrs.padding))
-    before, after = (dict(zip(spatial, padding[at:], strict=False)) for at in (0, len(spatial)))
-    return [before.get(each, 0) for each in layout], [after.get(each, 0) for each in layout]
+    return window_pads(str(attrs.data_layout), attrs.padding)
 
 
 def _convolution(padded: te.Tensor, weight: te.Tensor, attrs: Any, dtype: str) -> te.Tensor:

@@ -40,18 +40,14 @@ def memory_bytes() -> int:
     return min(each for each in limits if each > 0)
 
 
-def _highs(ranges: dict[Any, Range]) -> dict[Any, int]:
-    return {size: each.high for size, each in ranges.items()}
-
-
 class _Sizes:
     """Of tensors, when each size that varies is at its largest. One that the data decides counts as 1."""
 
-    def __init__(self, highs: Mapping[Any, int]) -> None:
+    def __init__(self, ranges: Mapping[Any, Range]) -> None:
         self._analyzer = tvm.sym.Analyzer()
-        for size, high in highs.items():
-            if high < _UNBOUNDED:
-                self._analyzer.update(size, tvm.sym.ConstIntBound(high, high))
+        for size, each in ranges.items():
+            if each.high < _UNBOUNDED:
+                self._analyzer.update(size, tvm.sym.ConstIntBound(each.high, each.high))
 
     def of_array(self, shape: Any, dtype: Any) -> int:
         highs = (self._analyzer.const_int_bound(size).max_value for size in shape)
@@ -65,8 +61,8 @@ class _Sizes:
         return 0
 
 
-def _largest_inner_buffer(kernel: tirx.PrimFunc, highs: Mapping[Any, int]) -> int:
-    sizes = _Sizes(highs)
+def _largest_inner_buffer(kernel: tirx.PrimFunc, ranges: Mapping[Any, Range]) -> int:
+    sizes = _Sizes(ranges)
     buffers = scratch_buffers(kernel.body)
     return max((sizes.of_array(each.shape, each.dtype) for each in buffers), default=0)
 
@@ -74,10 +70,8 @@ def _largest_inner_buffer(kernel: tirx.PrimFunc, highs: Mapping[Any, int]) -> in
 def bytes_needed(mod: tvm.IRModule) -> int:
     """To run a fused network at its largest sizes, and compare it. The weights are in memory already."""
     main = mod["main"]
-    sizes = _Sizes(_highs(size_ranges(main)))
-    inner = {
-        name: _largest_inner_buffer(mod[name], _highs(each)) for name, each in kernel_bounds(mod).items()
-    }
+    sizes = _Sizes(size_ranges(main))
+    inner = {name: _largest_inner_buffer(mod[name], each) for name, each in kernel_bounds(mod).items()}
     calls = kernel_calls(main)
     last_use = {each: result for result, call in calls.items() for each in kernel_inputs(call)}
     live: dict[Any, int] = {}

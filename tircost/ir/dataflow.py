@@ -31,6 +31,13 @@ def permutation_of(transpose: Any) -> list[int]:
     return list(range(rank))[::-1] if axes is None else [int(each) % rank for each in axes]
 
 
+def window_pads(layout: str, padding: Any) -> tuple[list[int], list[int]]:
+    """What a convolution or a pool adds before and after each axis of its data."""
+    spatial, widths = [each for each in "DHW" if each in layout], list(map(int, padding))
+    before, after = (dict(zip(spatial, widths[at:], strict=False)) for at in (0, len(spatial)))
+    return [before.get(each, 0) for each in layout], [after.get(each, 0) for each in layout]
+
+
 def static_shape(kind: Any) -> list[int] | None:
     """The sizes of a tensor type, or None unless they are all constant."""
     if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):

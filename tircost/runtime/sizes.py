@@ -22,7 +22,7 @@ class Range:
         return f"{self.low}..{self.high}" + (f":{self.step}" if self.step > 1 else "")
 
     def __contains__(self, size: int) -> bool:
-        return size in range(self.low, self.high + 1, self.step)
+        return self.low <= size <= self.high and (size - self.low) % self.step == 0
 
     def nearest(self, size: int) -> int:
         """The largest of its sizes that is no larger, or else its first."""

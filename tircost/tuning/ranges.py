@@ -16,6 +16,7 @@ from tircost import kernels
 from tircost.backend import backend_for
 from tircost.frontends import ranges
 from tircost.graph.dynamic_shapes import scheduling, upper_bounds
+from tircost.graph.dynamic_shapes.ranges import is_within
 from tircost.ir.expressions import is_constant
 from tircost.ir.tir import buffer_params, symbolic_sizes
 from tircost.ir.walk import substituted, variables_in
@@ -154,16 +155,12 @@ class RangedKernel:
         for size in highs:
             is_inside = tirx.And(lows[size] <= size, size <= highs[size])
             yield tirx.AssertStmt(is_inside, tvm.ir.StringImm("ValueError"), [message])
-        pairs = [
-            pair
-            for own, given in zip(program.params, self.func.params, strict=True)
-            for pair in zip(own.shape, given.shape, strict=True)
-        ]
+        pairs = _size_pairs(program, self.func)
         named = {given: own.astype(given.ty.dtype) for own, given in pairs if isinstance(given, tvm.ir.Var)}
         for given, own in named.items():
-            if (sizes := self.ranges[given.name]).step > 1:
-                is_on_step = tirx.EQ((own - sizes.low) % sizes.step, tirx.const(0, own.ty.dtype))
-                yield tirx.AssertStmt(is_on_step, tvm.ir.StringImm("ValueError"), [message])
+            yield tirx.AssertStmt(
+                is_within(own, self.ranges[given.name]), tvm.ir.StringImm("ValueError"), [message]
+            )
         for own, given in pairs:
             if not is_constant(given) and variables_in(given) <= named.keys():
                 fits = tirx.EQ(own.astype(given.ty.dtype), substituted(given, named))
@@ -171,14 +168,15 @@ class RangedKernel:
                 yield tirx.AssertStmt(fits, tvm.ir.StringImm("ValueError"), [words])
 
 
+def _size_pairs(program: tirx.PrimFunc, kernel: tirx.PrimFunc) -> list[tuple[Any, Any]]:
+    """Each dimension of the program's arguments, with the kernel's."""
+    buffers = zip(program.params, kernel.params, strict=True)
+    return [pair for own, given in buffers for pair in zip(own.shape, given.shape, strict=True)]
+
+
 def _sizes_at(program: tirx.PrimFunc, kernel: tirx.PrimFunc) -> dict[Any, int]:
     """The value of each of the program's variables, when its arguments have the kernel's constant shapes."""
-    return {
-        size: int(value)
-        for own, given in zip(program.params, kernel.params, strict=True)
-        for size, value in zip(own.shape, given.shape, strict=True)
-        if isinstance(size, tvm.ir.Var)
-    }
+    return {size: int(value) for size, value in _size_pairs(program, kernel) if isinstance(size, tvm.ir.Var)}
 
 
 def _with_shapes_of(program: tirx.PrimFunc, kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -242,7 +241,9 @@ def _varying_axes(x: Tensor, lengths: Any, scales: Any) -> list[tuple[int, Any, 
 @movement(aten="upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
 def upsample_nearest(x: Tensor, lengths: Any, scales: Any) -> Tensor:
     if varying := _varying_axes(x, lengths, scales):
-        return reduce(lambda x, each: resize_ranges.torch_nearest(x, *each), varying, x)
+        for axis, length, scale in varying:
+            x = resize_ranges.torch_nearest(x, axis, length, scale)
+        return x
     for axis, size, length, step in _upsampling_steps(x, lengths, scales):
         if length in (size, 2 * size) and step != size / length:
             raise Unsupported("torch's kernels differ on a scale that does not fit the sizes")

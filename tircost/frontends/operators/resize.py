@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 
 from tircost.frontends.operators import graph, resize_ranges
 from tircost.frontends.operators.graph import NotStatic, Size, Unsupported
@@ -18,11 +18,12 @@ from tircost.frontends.operators.tensor import Tensor, constant, emit, listed, w
 Kernel = Callable[[np.ndarray], np.ndarray]  # A source's weight, by its distance.
 _RANGED_MODES = ("asymmetric", "tf_half_pixel_for_nn", "align_corners", "pytorch_half_pixel", "half_pixel")
 _LARGEST_TERM = 64  # Of a scale's fraction, if its product with a size is to be exact in float32.
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+# Each takes numpy or `tirx`, and places of that kind.
+_ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
+    "round_prefer_floor": lambda module, places: module.ceil(places - 0.5),
+    "round_prefer_ceil": lambda module, places: module.floor(places + 0.5),
+    "floor": lambda module, places: module.floor(places),
+    "ceil": lambda module, places: module.ceil(places),
 }
 
 
@@ -156,7 +157,7 @@ def _resized_in_each_call(
         return emit(relax.op.repeat(x.expr, int(scale), axis))
     resizing = resize_ranges.Resizing(x, axis, length, resize_ranges.source_place(coordinates, scale))
     if mode == "nearest":
-        return resizing.picked(resize_ranges.ROUNDINGS[rounding])
+        return resizing.picked(partial(_ROUNDINGS[rounding], tirx))
     is_linear = mode == "linear"
     return resizing.interpolated(
         resize_ranges.LINEAR if is_linear else resize_ranges.cubic_taps(*_cubic_pieces(a))
@@ -204,7 +205,7 @@ def resize(
         if crops:
             outside.append(constant(_spread_along((places < 0) | (places > size - 1), x, axis)))
         if mode == "nearest":
-            x = picked(x, _ROUNDINGS[nearest_mode](places), axis)
+            x = picked(x, _ROUNDINGS[nearest_mode](np, places), axis)
         else:
             kernel, reach = (triangle, 1) if mode == "linear" else (cubic(cubic_coeff_a), 2)
             stretch = max(1 / scale, 1) if antialias else 1

@@ -11,17 +11,9 @@ from tircost.frontends.operators.graph import Size
 from tircost.frontends.operators.indexing import take
 from tircost.frontends.operators.tensor import Tensor, compute, emit
 
-Place = Callable[
-    [Any, Any, Any], Any
-]  # From an output's index, the old size and the new one, all in float32.
+# From an output's index, the old size and the new one, all in float32.
+Place = Callable[[Any, Any, Any], Any]
 Tap = Callable[[Any], tuple[Any, Any]]  # From an output's place to a source and its weight.
-
-ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda place: tirx.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: tirx.floor(place + 0.5),
-    "floor": tirx.floor,
-    "ceil": tirx.ceil,
-}
 
 
 def source_place(mode: str, scale: float | None) -> Place:

@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx, topi
 
-from tircost.ir.dataflow import shape_of, static_shape
+from tircost.ir.dataflow import shape_of, static_shape, window_pads
 from tircost.ir.expressions import dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
 
@@ -21,9 +21,8 @@ _POOLS = {f"relax.nn.avg_pool{rank}d" for rank in (1, 2, 3)}
 def _means(image: te.Tensor, attrs: Any) -> te.Tensor:
     layout, shape = str(attrs.layout), list(image.shape)
     axes = [layout.index(each) for each in "DHW" if each in layout]
-    before, after = [0] * len(shape), [0] * len(shape)
+    before, after = window_pads(layout, attrs.padding)
     for at, axis in enumerate(axes):
-        before[axis], after[axis] = int(attrs.padding[at]), int(attrs.padding[len(axes) + at])
         room = shape[axis] + before[axis] + after[axis] - attrs.pool_size[at]
         shape[axis] = tvm.sym.Analyzer().simplify(room // attrs.strides[at] + 1)
     padded = topi.nn.pad(image, before, after)

@@ -35,6 +35,12 @@ def size_ranges(main: relax.Function) -> dict[Any, Range]:
     return {size: Range(*(int(each[size.name]) for each in fields)) for size in sizes}
 
 
+def is_within(size: Any, sizes: Range) -> Any:
+    """The test that a kernel makes of a size."""
+    is_on_step = tirx.EQ((size - sizes.low) % sizes.step, tirx.const(0, size.ty.dtype))
+    return tirx.all(sizes.low <= size, size <= sizes.high, is_on_step)
+
+
 def check_sizes(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """`main` first refuses a size outside its range, whoever calls it. It comes after dead code has been removed."""
     main, mod = mod["main"], mod.clone()
@@ -45,9 +51,7 @@ def check_sizes(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     for size, each in zip(sizes, bounds.values(), strict=True):
         message = tvm.ir.StringImm(f"the library is for {size.name}={each}, and an input is outside that.")
         # The condition comes first, whatever the names of the parameters say.
-        is_on_step = tirx.EQ(size % each.step, tirx.const(each.low % each.step, "int64"))
-        inside = tirx.all(each.low <= size, size <= each.high, is_on_step)
-        checks.append(tirx.AssertStmt(inside, tvm.ir.StringImm("ValueError"), [message]))
+        checks.append(tirx.AssertStmt(is_within(size, each), tvm.ir.StringImm("ValueError"), [message]))
     builder = relax.BlockBuilder(mod)
     check = builder.add_func(tirx.PrimFunc(sizes, tirx.stmt_seq(*checks)), "check_sizes")
     call = builder.normalize(relax.Call(check, list(bounds)))

@@ -146,7 +146,8 @@ class _Hoisting:
     def _tile(self, loop: tirx.For, known: list[Predicate], may_specialize: bool) -> tirx.Stmt:
         """A loop's body. With predicates on unrolled steps it has two forms: for a whole tile, and a partial one."""
         body, whole, at_last_step, rows = loop.body, [], list[Predicate](), 0
-        for _, predicates, loops in _stores(body) if may_specialize else ():
+        stores = _stores(body) if may_specialize else []
+        for _, predicates, loops in stores:
             for predicate in (each for each in predicates if each.is_required and not _among(each, known)):
                 kinds = {each.kind for each in loops if uses_loops(predicate.index, [each])}
                 is_in_tile = tirx.ForKind.UNROLLED in kinds and kinds.issubset(_WHOLE_LOOPS)
@@ -158,9 +159,7 @@ class _Hoisting:
                     rows = max(rows, _rows_in_sum(predicate, loops))
         if not whole:
             return self.visit(body, known, may_specialize)
-        for _, predicates, loops in _stores(
-            body
-        ):  # A plain loop over the tile's rows then has a constant extent.
+        for _, predicates, loops in stores:  # A plain loop over the tile's rows then has a constant extent.
             lasts = ((each, _at_end(each, loops, last=True)) for each in predicates)
             whole += [each for each, last in lasts if last and _among(last, at_last_step)]
         partial = self.visit(body, known, False)

@@ -130,7 +130,7 @@ def with_upper_bounds(func: tirx.PrimFunc, bounds: Mapping[Any, Range]) -> tirx.
     if found is None or not (_has_edges(func, found, bounds) and _is_largest_at_upper_bounds(func, bounds)):
         return None
     marked = func.with_attr(_KERNEL_BOUNDS, [bounds[each].high for each in sizes])
-    return marked if _predicates_end_every_sum(marked) else None
+    return marked if _predicates_end_every_sum(marked, found) else None
 
 
 def mark_upper_bounds(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
@@ -143,9 +143,9 @@ def mark_upper_bounds(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRMod
     return mod
 
 
-def _predicates_end_every_sum(func: tirx.PrimFunc) -> bool:
+def _predicates_end_every_sum(func: tirx.PrimFunc, found: list[Extension]) -> bool:
     """A sum whose terms read nothing of a symbolic size, as over a broadcast, would run to the upper bound."""
-    static, ends = at_upper_bounds(func), unextended(symbolic_extents(func), extensions(func) or [])
+    static, ends = at_upper_bounds(func), unextended(symbolic_extents(func), found)
     try:
         predicates = store_predicates(static, ends)
     except CannotPredicate:
