@@ -10,8 +10,8 @@ from tvm import relax
 
 from featurize.machines import machine
 from tircost.backend import Pass
-from tircost.ir.dataflow import HALVES, bindings_of, bound_value, widened_half
-from tircost.ir.expressions import dtype_of, operator_name
+from tircost.ir.dataflow import bindings_of, bound_value, widened_half
+from tircost.ir.expressions import HALVES, dtype_of, operator_name
 from tircost.ir.rewrite import rewrite_calls
 from tircost.ir.walk import nodes
 

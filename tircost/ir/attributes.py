@@ -30,6 +30,8 @@ COMPACTED = "tircost.compacted"
 MAY_QUANTIZE = "tircost.may_quantize"
 # Our own. It marks the block that then multiplies them.
 NIBBLE_DOT = "tircost.nibble_dot"
+# Our own. It marks a sum that reads far rows of a matrix side by side, one for each value of the axis that it gives.
+STREAM_AXIS = "tircost.stream_axis"
 
 
 def is_scheduled(func: tirx.PrimFunc) -> bool:

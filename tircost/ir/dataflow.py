@@ -8,10 +8,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tircost.ir.expressions import all_constant, constant_or, dtype_of, operator_name
+from tircost.ir.expressions import HALVES, all_constant, constant_or, dtype_of, operator_name
 from tircost.ir.walk import nodes
-
-HALVES = ("float16", "bfloat16")
 
 
 def shape_of(value: Any) -> list[Any] | None:

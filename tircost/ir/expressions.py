@@ -9,6 +9,7 @@ from tvm import tirx
 
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+HALVES = ("float16", "bfloat16")
 
 
 def dtype_of(value: Any) -> str:

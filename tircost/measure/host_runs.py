@@ -11,7 +11,7 @@ import tvm
 from tvm import tirx
 
 from tircost.ir import weights
-from tircost.ir.expressions import dtype_of, intrinsic_name
+from tircost.ir.expressions import HALVES, dtype_of, intrinsic_name
 from tircost.ir.rewrite import rewrite_kernels
 from tircost.ir.tir import has_threads, signature
 from tircost.ir.walk import contains, mapped
@@ -44,7 +44,7 @@ Rewrite = Callable[[tirx.PrimFunc], tirx.PrimFunc]
 
 def _in_float32(call: Any) -> Any:
     """TVM has some functions, such as erf, only for wide types on a CPU. A GPU has them for float16 too."""
-    if dtype_of(call) not in ("float16", "bfloat16") or intrinsic_name(call) not in _FROM_LIBM:
+    if dtype_of(call) not in HALVES or intrinsic_name(call) not in _FROM_LIBM:
         return call
     wide = getattr(tirx, intrinsic_name(call))(*(each.astype("float32") for each in call.args))
     return wide.astype(dtype_of(call))

@@ -16,7 +16,7 @@ from tvm import tirx
 from tvm.s_tir import SBlock
 
 from tircost.ir.blocks import block_with
-from tircost.ir.expressions import dtype_of, intrinsic_name, summand
+from tircost.ir.expressions import HALVES, dtype_of, intrinsic_name, summand
 from tircost.ir.walk import contains, mapped, substituted
 
 # Each is the value of an undefined step, whether reductions run backwards, and a seed for the rounding errors.
@@ -25,7 +25,6 @@ CHOICES = [
     for seed, value in enumerate((math.nan, math.inf, -math.inf, 0.5, -3.0, 0.0))
 ]
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_NARROW = ("float16", "bfloat16")
 _APPROXIMATED = (
     "exp",
     "exp2",
@@ -54,7 +53,7 @@ def _like(value: Any, number: float) -> Any:
 
 
 def _wide(value: Any) -> Any:
-    return value.astype("float32") if dtype_of(value) in _NARROW else value
+    return value.astype("float32") if dtype_of(value) in HALVES else value
 
 
 def _below(value: Any, limit: float) -> Any:
@@ -129,7 +128,7 @@ class _Probe:
     def arithmetic(self, node: Any) -> Any:
         """A product may be fused into an addition, and any step of a narrow type may be done in a wider one."""
         is_product = isinstance(node, tirx.Mul)
-        if dtype_of(node) not in (_FLOATS if is_product else _NARROW) or _has_bfloat(node):
+        if dtype_of(node) not in (_FLOATS if is_product else HALVES) or _has_bfloat(node):
             return node
 
         def step(a: Any, b: Any, bind: Bind) -> Any:
@@ -164,7 +163,7 @@ class _Probe:
                 "erf",
             ):  # Far out they are exactly 1, which a large factor relies on.
                 found = tirx.Select(_below(argument, 16), found, result)
-            if dtype_of(call) in _NARROW:
+            if dtype_of(call) in HALVES:
                 found = self._unless(tirx.And(_is_finite(argument), tirx.Not(_is_finite(result))), found)
             return found
 

@@ -20,7 +20,8 @@ from tircost.frontends.operators.control_flow import Body, expressions
 from tircost.frontends.operators.data_sizes import alike_but_along, broadcastable, with_a_shape
 from tircost.frontends.operators.graph import Graph, NotStatic, Unsupported
 from tircost.frontends.operators.table import ONNX, Casts, Operator
-from tircost.frontends.operators.tensor import DTYPES, HALVES, Tensor, constant, emit
+from tircost.frontends.operators.tensor import DTYPES, Tensor, constant, emit
+from tircost.ir.expressions import HALVES
 from tircost.runtime.sizes import Ranges, Shape
 from tircost.text import first_line
 

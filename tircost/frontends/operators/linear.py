@@ -19,7 +19,8 @@ from tircost.frontends.operators.pooling import Window, onnx_window
 from tircost.frontends.operators.reductions import largest, softmax
 from tircost.frontends.operators.shapes import ZeroPadded, positions
 from tircost.frontends.operators.table import movement, operator
-from tircost.frontends.operators.tensor import HALVES, Tensor, emit, listed, where
+from tircost.frontends.operators.tensor import Tensor, emit, listed, where
+from tircost.ir.expressions import HALVES
 
 
 def _sum_dtype(x: Tensor) -> str:

@@ -17,9 +17,9 @@ from tvm import relax, te, tirx
 
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.graph import NotStatic, Size, Unsupported
+from tircost.ir.expressions import HALVES
 from tircost.ir.tensors import copied, is_mapped, shared
 
-HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *INTEGERS, *FLOATS)

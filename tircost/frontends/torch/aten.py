@@ -18,11 +18,12 @@ from _tircost_base.errors import TircostError
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.graph import Graph, NotStatic, Unsupported
 from tircost.frontends.operators.table import ATEN, Casts, Operator
-from tircost.frontends.operators.tensor import FLOATS, HALVES, Tensor, constant, emit, scalar
+from tircost.frontends.operators.tensor import FLOATS, Tensor, constant, emit, scalar
 from tircost.frontends.ranges import FIXED
 from tircost.frontends.torch import fast_paths
 from tircost.frontends.torch.arrays import as_array
 from tircost.frontends.torch.sizes import computed, expression_of, is_computable, names_in
+from tircost.ir.expressions import HALVES
 from tircost.runtime.sizes import Ranges, Shape
 from tircost.text import first_line
 

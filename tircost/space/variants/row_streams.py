@@ -13,6 +13,7 @@ import tvm
 from tvm import tirx
 
 from featurize.machines import machine
+from tircost.ir.attributes import STREAM_AXIS
 from tircost.ir.expressions import constant_or, dtype_of, summand
 from tircost.ir.walk import contains, mapped
 from tircost.space.rules.analysis.stages import Access, Stage
@@ -100,7 +101,7 @@ def _by_results(rewriter: KernelRewriter, product: _Product) -> list[tirx.Stmt]:
         *nests, term = _transposed(rewriter, product)
 
     def multiply(at: Any, stream: Any, *others: Any) -> Any:
-        *vector, step = others  # `rfactor.streams` knows the block by this order of its axes.
+        *vector, step = others
         return sums, [*vector, stream, at], product.at(term, stream * apart + at, vector, step)
 
     def gather(*axes: Any) -> Any:
@@ -109,9 +110,10 @@ def _by_results(rewriter: KernelRewriter, product: _Product) -> list[tirx.Stmt]:
         within = at % apart if length == apart else at - stream * apart
         return stage.write.buffer, product.place(at, vector), tirx.BufferLoad(sums, [*vector, stream, within])
 
+    extents = [length, streams, *few, stage.extents[product.term]]
     return [
         *nests,
-        rewriter.nest(sums.name, [length, streams, *few, stage.extents[product.term]], multiply, summed=1),
+        rewriter.nest(sums.name, extents, multiply, summed=1, annotations={STREAM_AXIS: 1}),
         rewriter.nest(f"{name}_in_order", [*few, rows], gather),
     ]
 
@@ -127,7 +129,8 @@ def _by_terms(rewriter: KernelRewriter, product: _Product) -> list[tirx.Stmt]:
         return stage.write.buffer, product.place(at, vector), term
 
     extents = [*product.few_extents, stage.extents[product.result], apart, STREAMED_TERMS]
-    return [rewriter.nest(stage.node.name_hint, extents, multiply, summed=2)]
+    marks = {STREAM_AXIS: len(extents) - 1}
+    return [rewriter.nest(stage.node.name_hint, extents, multiply, summed=2, annotations=marks)]
 
 
 def _nests(rewriter: KernelRewriter, product: _Product, target: tvm.target.Target) -> list[tirx.Stmt]:

@@ -8,10 +8,10 @@ from tvm import tirx
 
 from featurize.machines import machine
 from tircost.ir.blocks import reduction_blocks
-from tircost.ir.expressions import dtype_of
+from tircost.ir.expressions import HALVES, dtype_of
 from tircost.ir.walk import nodes, substituted
 from tircost.space.rules.analysis.stages import Stage, factors
-from tircost.space.rules.gpu.contraction import HALVES, by_groups, groups_of, widened_load
+from tircost.space.rules.gpu.contraction import by_groups, groups_of, widened_load
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
 

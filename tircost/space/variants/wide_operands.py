@@ -8,19 +8,19 @@ from tvm import tirx
 
 from tircost.ir import bfloat16
 from tircost.ir.blocks import block_with, loop_nests
-from tircost.ir.expressions import dtype_of
+from tircost.ir.expressions import HALVES, dtype_of
 from tircost.ir.walk import buffers_read, contains, mapped, nodes
 from tircost.space.rules.analysis.stages import Access, Stage
 from tircost.space.variants.rewriting import KernelRewriter
 from tircost.space.variants.variant import Variant
 
-_NARROW, _WIDE = ("float16", "bfloat16"), "float32"
+_WIDE = "float32"
 _READS = 8  # Of each element. With fewer, as in decoding, it is better to move half of the bytes.
 
 
 def converted_load(value: Any) -> Any:
     """The load that a float32 value widens, or rounds to bfloat16. It is None for any other value."""
-    if not isinstance(value, tirx.Cast) or dtype_of(value) != _WIDE or dtype_of(value.value) not in _NARROW:
+    if not isinstance(value, tirx.Cast) or dtype_of(value) != _WIDE or dtype_of(value.value) not in HALVES:
         return None
     return value.value if isinstance(value.value, tvm.ir.TensorLoad) else bfloat16.rounded_load(value)
 

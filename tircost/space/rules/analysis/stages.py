@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tircost.ir.attributes import COMPOUND
+from tircost.ir.attributes import COMPOUND, STREAM_AXIS
 from tircost.ir.blocks import outer_blocks
 from tircost.ir.expressions import dtype_of, intrinsic_name, is_constant, is_if_then_else
 from tircost.ir.walk import nodes, positions_used, substituted
@@ -172,6 +172,12 @@ class Stage:
     def axis_variables(self) -> list[Any]:
         """The block's variable for each of `axes`."""
         return [self.variables[axis.parts[0].variable] for axis in self.axes]
+
+    @property
+    def stream_axis(self) -> int | None:
+        """The axis whose values take rows that lie far apart, if the variant `row-streams` made the block."""
+        marked = self.node.annotations.get(STREAM_AXIS)
+        return next((at for at, axis in enumerate(self.axes) if axis.parts[-1].variable == marked), None)
 
     @property
     def can_peel(self) -> bool:

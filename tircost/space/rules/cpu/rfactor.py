@@ -9,7 +9,6 @@ from tircost.space.knobs import ceil_div, divisors
 from tircost.space.rules.analysis.stages import Stage
 from tircost.space.rules.cpu.nest import AttachPoint, Nest
 from tircost.space.rules.cpu.packing import set_axes
-from tircost.space.rules.cpu.register_tiles import STREAMED_BYTES
 
 MOST_ROWS = 8  # Results that are worked on together.
 
@@ -40,14 +39,9 @@ def streams(stage: Stage) -> list[tuple[int | None, int]]:
 
     It is empty for any other stage.
     """
-    if len(stage.spatial) < 2 or len(stage.reads) != 2 or stage.write.strides[stage.spatial[0]] != 1:
+    if stage.stream_axis is None or stage.stream_axis in stage.summed:
         return []
-    stream, sums = stage.spatial[1], prod(stage.extents[at] for at in stage.spatial[1:])
-    near, far = sorted(
-        (read.strides[stream] or 0) * read.width * stage.extents[stream] for read in stage.reads
-    )
-    is_apart = near == 0 and 2 * far >= STREAMED_BYTES and bool(contiguous(stage))
-    return [(stage.spatial[-1], sums)] if is_apart and sums <= MOST_ROWS else []
+    return [(stage.spatial[-1], prod(stage.extents[at] for at in stage.spatial if at >= stage.stream_axis))]
 
 
 def options(stage: Stage, lanes: int) -> list[tuple[float, Partials]]:

@@ -14,7 +14,7 @@ from tircost.ir.blocks import depth_of, realize_of
 from tircost.ir.walk import positions_used
 from tircost.space.knobs import ceil_div, divisors
 from tircost.space.plan import Choose
-from tircost.space.rules.analysis.stages import Access, Stage
+from tircost.space.rules.analysis.stages import Stage
 from tircost.space.rules.cpu.nest import AttachPoint, Nest
 from tircost.space.rules.cpu.register_tiles import LINE_BYTES, Tile, is_spaced, overlaps
 
@@ -171,14 +171,6 @@ def _load_spaced(nest: Nest, tile: Tile, loop: Any, summed: list[Any]) -> None:
             nest.vectorize(lanes)
 
 
-def _has_streams(stage: Stage, moving: list[Access]) -> bool:
-    """Whether the sum's inner axis takes rows that lie further apart than its outer one's, as in `row-streams`."""
-    outer, *inner = stage.summed
-    return [stage.extents[at] for at in inner] == [STREAMED_TERMS] and any(
-        (read.strides[inner[0]] or 0) > (read.strides[outer] or 0) > 1 for read in moving
-    )
-
-
 def _slice_count(nest: Nest, tile: Tile, machine: Machine, thin: bool) -> int:
     """One, unless a single row of tiles would walk down a wide operand, or a panel would not fit the l2 cache."""
     stage, depth = nest.stage, nest.stage.summed[0]
@@ -188,7 +180,7 @@ def _slice_count(nest: Nest, tile: Tile, machine: Machine, thin: bool) -> int:
             (read.strides[depth] or 0) * read.width >= 2048 and read.strides[tile.lane] == 1
             for read in moving
         )
-        if _has_streams(stage, moving):
+        if stage.stream_axis in stage.summed:
             return nest.extents[depth]
         return ceil_div(nest.extents[depth], STREAMED_TERMS) if wide and len(stage.summed) == 1 else 1
     panel = sum(_bytes_touched(nest, read, stage.summed) for read in moving) * tile.width

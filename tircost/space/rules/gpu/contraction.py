@@ -13,12 +13,11 @@ from tvm.error import InternalError
 from tvm.s_tir.schedule import ScheduleError
 
 from tircost.ir.blocks import read_index
-from tircost.ir.expressions import dtype_of
+from tircost.ir.expressions import HALVES, dtype_of
 from tircost.ir.walk import positions_used
 from tircost.space.rules.analysis.stages import Axis, Part, Stage, addresses, factors, is_argument
 from tircost.space.rules.gpu.vectors import VECTOR_BYTES, block_width, element_bytes, guarded_value
 
-HALVES = ("float16", "bfloat16")
 _LEAST_DEPTH = 8
 
 

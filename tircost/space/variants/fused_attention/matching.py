@@ -8,12 +8,12 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import Schedule
 
-from tircost.ir.expressions import dtype_of, operator_name
+from tircost.ir.expressions import HALVES, dtype_of, operator_name
 from tircost.ir.walk import buffers_read, mapped, nodes, substituted, variables_in
 from tircost.space.expression_size import blocks_to_keep
 from tircost.space.rules.analysis.inlining import require_plain
 from tircost.space.rules.analysis.stages import Stage, UnsupportedKernel, is_argument, stages_of
-from tircost.space.rules.gpu.contraction import HALVES, widened_load
+from tircost.space.rules.gpu.contraction import widened_load
 
 _LOWEST = -3e38  # A maximum that starts below this is one of its terms.
 
