@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard featurize/native/*)
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
-# Only the tests need torch, which is large. Its own table of operators imports expecttest.
+# Only the tests and `make models` need torch, which is large. Its own table of operators imports expecttest.
 $(TORCH): $(INSTALLED)
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 expecttest
 	touch $@
@@ -61,7 +61,7 @@ docs: $(INSTALLED)
 	$(BIN)/python docs/make_feature_reference.py
 
 # PUBLIC is a folder of the public CUDA logs that docs/pretrained.md lists.
-models: $(INSTALLED)
+models: $(TORCH)
 	$(BIN)/python -m costmodel.pretrained.rebuild cpu
 	$(BIN)/python -m costmodel.pretrained.rebuild gpu --public "$(PUBLIC)"
 

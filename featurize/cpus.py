@@ -42,9 +42,18 @@ def missing_share(touched_bytes: Any, cache_bytes: float) -> Any:
 
 
 @cache
+def _entries() -> list[dict[str, Any]]:
+    """The default is the first."""
+    return list(tomllib.loads(Path(__file__).with_name("cpus.toml").read_text("utf-8")).values())
+
+
+def kind_number(mcpu: str) -> int:
+    """The place in `cpus.toml` of the entry for one of LLVM's names of a CPU."""
+    return next((at for at, each in enumerate(_entries()) if at and re.match(each["mcpu"], mcpu)), 0)
+
+
+@cache
 def typical(mcpu: str) -> Cpu:
-    """The figures for one of LLVM's names of a CPU."""
-    entries = tomllib.loads(Path(__file__).with_name("cpus.toml").read_text("utf-8"))
-    default = entries.pop("default")
-    own: dict[str, float] = next((each for each in entries.values() if re.match(each.pop("mcpu"), mcpu)), {})
-    return Cpu(**default | own)
+    """The figures for that name."""
+    figures = _entries()[0] | _entries()[kind_number(mcpu)]
+    return Cpu(**{name: value for name, value in figures.items() if name != "mcpu"})

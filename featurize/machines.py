@@ -9,7 +9,7 @@ from typing import Any
 
 from _tircost_base.gpus import Gpu, gpu_of
 from _tircost_base.targets import parse
-from featurize.cpus import Cpu, typical
+from featurize.cpus import Cpu, kind_number, typical
 from featurize.dots import Dot, dots_of
 from featurize.errors import FeatureError
 
@@ -37,6 +37,7 @@ class Machine:
     l3_bytes: int = 16 * _KIB * _KIB
     # The released columns go by the facts above. The group `causes` goes by these.
     cpu: Cpu = _ANY_CPU
+    cpu_kind: int = 0
     explicit_vector_bytes: int = 32  # What one instruction takes of a loop that the schedule vectorizes.
     compiler_vector_bytes: int = 32  # The same where LLVM vectorizes by itself.
     half_arithmetic: bool = False  # Whether it computes in float16 without converting.
@@ -84,7 +85,7 @@ def _machine(text: str | None, users_table: str | None) -> Machine:
         return Machine(gpu, True, warp, gpu.multiprocessors, 16, 255, 128 * _KIB, shared, shared)
 
     cores, mcpu = max(int(options.get("num-cores", 1)), 1), str(options.get("mcpu") or "")
-    found = Machine(gpu, cores=cores, vector_bytes=16, cpu=typical(mcpu))
+    found = Machine(gpu, cores=cores, vector_bytes=16, cpu=typical(mcpu), cpu_kind=kind_number(mcpu))
     if target.kind.name != "llvm":
         return replace(found, explicit_vector_bytes=16, compiler_vector_bytes=16)
     # TVM's own llvm_get_vector_width says 512 bits for every x86.

@@ -130,7 +130,9 @@ class Dataset:
             names += summed_inputs([each.name for each in extra if each not in self.extra])
         has_other_main_store = work_column(names) != work_column(self.inputs)
         has_new_features = bool(set(extra) - set(self.extra))
-        if self._sources and (has_other_main_store or has_new_features):
+        # An older feature file's missing columns are supplied only for a model that asks for them.
+        is_older = self._sources and self._sources.files and not set(names) <= set(self.inputs)
+        if self._sources and (has_other_main_store or has_new_features or is_older):
             max_bytes = 0 if self.matrix.on_disk else None
             fresh = self._collect(self._sources, names, None, extra, max_bytes, self.records.index.to_numpy())
             return replace(self, inputs=names, extra=extra, matrix=fresh.matrix, slots=fresh.slots)

@@ -9,13 +9,16 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
+from featurize.features import CPU_DETAILS
 from featurize.features.card_time import CARD_CAUSES
 from featurize.features.causes import CAUSES
 from featurize.rows import ADDITIVE_COLUMNS, LOWERING_COLUMNS, as_statements
+from featurize.tables import Stores
 
 _VIEWS = {
     "main": "of the store that does the most work",
     "second": "of the costliest other store",
+    "rest": "averaged by cost over the stores after the main one and the second",
     "mean": "averaged over stores by their cost",
     "sum": "summed over stores",
     "rate": "summed over stores, for each unit of useful work",
@@ -29,6 +32,7 @@ _SUMMED = ADDITIVE_COLUMNS - {"total_float_ops"} | {
 _ONLY_EXPLAIN = {f"{cause}_share" for cause in CAUSES} - {"memory_share"} | {"peak_ns", "touched_bytes"}
 # On a CPU these say nothing new.
 _OF_CARDS = {"card_ns", "card_capability", *(f"card_{cause}_share" for cause in CARD_CAUSES)}
+CPU_DETAIL_COLUMNS = [name for name, each in Stores.features.items() if each.group in CPU_DETAILS]
 # A model starts from the first that it has.
 ESTIMATES = ("rate.card_ns", "rate.estimated_ns", "rate.estimated_cycles")
 LARGEST = 1e30  # xgboost refuses what float32 cannot hold.
@@ -40,8 +44,9 @@ def input_names(features: pd.DataFrame, per_store: bool = True, own: Sequence[st
     `own` names the columns of the user's features.
     """
     unread = {"untimed", *_ONLY_EXPLAIN, *(LOWERING_COLUMNS if "statement_share" in features else ())}
-    if "is_gpu" in features and not features["is_gpu"].any():
-        unread |= _OF_CARDS
+    is_cpu = "is_gpu" in features and not features["is_gpu"].any()
+    if "is_gpu" in features:
+        unread |= _OF_CARDS if is_cpu else set(CPU_DETAIL_COLUMNS if features["is_gpu"].all() else ())
     columns = [str(name) for name in features.select_dtypes(["number", "bool"]) if name not in unread]
     if not per_store:
         return [f"record.{column}" for column in columns]
@@ -50,12 +55,13 @@ def input_names(features: pd.DataFrame, per_store: bool = True, own: Sequence[st
     columns = [column for column in columns if column not in own]
     amounts = [column for column in columns if column in summed]
     views = {"main": columns, "second": columns, "mean": columns, "sum": amounts, "rate": amounts}
+    views["rest"] = columns if is_cpu else []
     return [f"{view}.{column}" for view, chosen in views.items() for column in chosen] + summed_inputs(own)
 
 
 def summed_inputs(columns: Sequence[str]) -> list[str]:
     """Every input of columns that are summed, as the user's are."""
-    return [f"{view}.{column}" for column in columns for view in _VIEWS if view != "record"]
+    return [f"{view}.{column}" for column in columns for view in _VIEWS if view not in ("rest", "record")]
 
 
 def work_column(names: Sequence[str]) -> str:
@@ -97,6 +103,11 @@ def _work_and_cost(features: pd.DataFrame, work_name: str) -> tuple[np.ndarray, 
     return useful_work, column("estimated_cycles", work), column("untimed", 0) == 0
 
 
+def _mean(block: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Like a geometric mean of each run of rows, but defined at zero and below."""
+    return np.sinh(np.add.reduceat(np.arcsinh(block) * weights, starts) / np.add.reduceat(weights, starts))
+
+
 def build(features: pd.DataFrame, owners: np.ndarray, count: int, names: Sequence[str]) -> np.ndarray:
     """A float32 matrix of `count` candidates by `names`. `owners` gives each row's candidate, from 0.
 
@@ -121,9 +132,14 @@ def build(features: pd.DataFrame, owners: np.ndarray, count: int, names: Sequenc
         rows, block = present, values[:, sources]
         if view == "second":
             rows, block = present[stores > 1], block[starts[stores > 1] + 1]
+        elif view == "rest":
+            is_rest, counts = np.arange(len(order)) > np.repeat(starts, stores) + 1, stores[stores > 2] - 2
+            rows, block = (
+                present[stores > 2],
+                _mean(block[is_rest], weights[is_rest], counts.cumsum() - counts),
+            )
         elif view == "mean":
-            logs = np.add.reduceat(np.arcsinh(block) * weights, starts) / np.add.reduceat(weights, starts)
-            block = np.sinh(logs)  # Like a geometric mean, but defined at zero and below.
+            block = _mean(block, weights, starts)
         elif view == "sum":
             block = np.add.reduceat(block, starts)
         elif view == "rate":

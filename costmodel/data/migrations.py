@@ -7,6 +7,7 @@ model's inputs. They are approximations: a model that is trained on the file doe
 import numpy as np
 import pandas as pd
 
+from costmodel.data.inputs import CPU_DETAIL_COLUMNS
 from featurize.features.card_time import CARD_CAUSES
 
 OPTIONAL_RECORD_COLUMNS = {"cut_short": False}  # With the value that their absence stands for.
@@ -39,6 +40,8 @@ def upgrade_features(features: pd.DataFrame) -> pd.DataFrame:
         features = _with_columns(features, _card_columns(features))
     if "dots" not in present and "estimated_ns" in features:
         features = _with_columns(features, pd.DataFrame({"dots": 0.0}, features.index))
+    if "cpu_kind" not in present and "estimated_ns" in features:
+        features = _with_columns(features, pd.DataFrame(np.nan, features.index, CPU_DETAIL_COLUMNS))
     return features
 
 

@@ -1,4 +1,4 @@
-"""How many threads xgboost gets.
+"""How many threads a learner gets.
 
 OpenMP's threads spin while they wait for each other, so one that shares its core makes training many times
 slower than a single thread. And a process that was forked after they started hangs when it needs them.
@@ -30,12 +30,17 @@ def for_training(cells: int) -> int:
 
 
 @cache
-def _controller() -> ThreadpoolController:
+def _controller(api: str) -> ThreadpoolController:
     import xgboost  # noqa: F401  Only libraries that are loaded are found.
 
-    return ThreadpoolController().select(user_api="openmp")
+    return ThreadpoolController().select(user_api=api)
 
 
 def limited(count: int) -> AbstractContextManager[Any]:
     """xgboost's own `nthread` does not reach the loading of a model, or the reading of data."""
-    return _controller().limit(limits=count)
+    return _controller("openmp").limit(limits=count)
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """For numpy's small products. Its idle threads would spin beside a kernel that is being timed."""
+    return _controller("blas").limit(limits=1)

@@ -11,16 +11,17 @@ from costmodel.data.inputs import ESTIMATES
 from costmodel.learning import objective, regressors
 from costmodel.learning.boosting import Trees
 from costmodel.learning.stages import Stage, Storable, TrainingProblem, score
+from costmodel.learning.store_network import StoreNetwork
 
 # A model file may hold any of these.
-PREDICTORS: list[type[Storable]] = [Trees, regressors.Linear]
+PREDICTORS: list[type[Storable]] = [Trees, regressors.Linear, StoreNetwork]
 
 # How far the old model's scores are expected to need rescaling, as a standard deviation around 1.
 _SLOPE_PRIOR_STD = 0.25
 # A stage fitted to very few examples holds much noise, and loses up to `_MAX_SHRINKAGE` of its weight.
 _FEW_EXAMPLES, _MAX_SHRINKAGE = 200, 0.6
 # xgboost counts a split's gain as if its tree took the whole step. This share of it is really removed.
-_REAL_GAIN = 1 - (1 - objective.RATE) ** 2
+REAL_GAIN = 1 - (1 - objective.RATE) ** 2
 
 
 def start(inputs: Sequence[str]) -> list[Stage]:
@@ -69,7 +70,7 @@ def correct(
     error = timed @ label**2
     removed = max(float(error - timed @ missed**2), 0)
     if all(stage.predictor is None for stage in stages):
-        return [*(replace(stage, weight=slope, gain=removed / _REAL_GAIN) for stage in stages), added]
+        return [*(replace(stage, weight=slope, gain=removed / REAL_GAIN) for stage in stages), added]
     # The better the old model is, the less a correction from few examples counts.
     explained, scarcity = removed / (error + 1e-9), _FEW_EXAMPLES / (_FEW_EXAMPLES + len(examples))
     kept = [replace(stage, weight=stage.weight * slope, gain=stage.gain * slope**2) for stage in stages]

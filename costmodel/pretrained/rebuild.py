@@ -8,7 +8,7 @@ import pandas as pd
 
 import tuning_logs
 from costmodel import Dataset, Ranker
-from costmodel.learning.objective import CPU_PARAMS
+from costmodel.learning import provenance
 from costmodel.learning.provenance import CPU_KINDS, PRETRAINED, target_fields
 from featurize.cpus import typical
 from tuning_logs.store.log import GROUP
@@ -58,13 +58,28 @@ def undisturbed_seconds(log: tuning_logs.Log) -> pd.Series:
     return log.records["seconds"] / pace**SENSITIVITY
 
 
+def _cpu_model(data: Dataset, show_progress: bool) -> Ranker:
+    from costmodel.pretrained import stacking  # It needs torch.
+
+    ranker, examples = Ranker(), data.examples()
+    ranker.inputs, ranker.trained_on = data.inputs, provenance.of_dataset(data, examples)
+    ranker._stages, ranker._time_model = stacking.fit(
+        examples, data.inputs, ranker.trained_on, ranker.seed, show_progress
+    )
+    return ranker
+
+
+def _gpu_model(data: Dataset, show_progress: bool) -> Ranker:
+    ranker = Ranker(params=_GPU_PARAMS).fit(data, show_progress=show_progress)
+    return ranker.set_params(params=None)  # Or they would apply to its adaptation too.
+
+
 def trained(log: tuning_logs.Log, show_progress: bool = False) -> Ranker:
     """A model for typical machines of the kinds in the log, so that a calibration of any of them applies."""
     data = Dataset.of(log, show_progress=show_progress)
     data = replace(data, records=data.records.assign(seconds=undisturbed_seconds(log).to_numpy()))
     is_cpu = target_fields(log.records["target"].iloc[0])["kind"] in CPU_KINDS
-    ranker = Ranker(params=CPU_PARAMS if is_cpu else _GPU_PARAMS).fit(data, show_progress=show_progress)
-    ranker.params = None  # Or they would apply to its adaptation too.
+    ranker = (_cpu_model if is_cpu else _gpu_model)(data, show_progress)
     time_model = ranker._time_model
     assert time_model is not None
     cpus = {

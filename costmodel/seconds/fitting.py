@@ -25,7 +25,7 @@ _LINEAR_BEYOND = 0.2  # Larger errors in log time count only linearly.
 # The interval starts from these quantiles, which count as much as so many held-out workloads.
 _PRIOR_QUANTILES, _PRIOR_WORKLOADS = (-0.7, 0.9), 4
 # Trees pull a CPU's estimates towards the speed of the machines that they learned from, less so without these.
-_OF_THE_MACHINE = {"machine_lanes", "registers", "rate.estimated_ns", "rate.estimated_cycles"}
+_OF_THE_MACHINE = {"cpu_kind", "machine_lanes", "registers", "rate.estimated_ns", "rate.estimated_cycles"}
 _CARRY_OVER = 0.4  # Of a CPU's time model.
 _NARROWEST = 0.02
 _WORKLOADS_FOR_DEPTH = {3: 0, 5: 12, 7: 200}  # The fewest that trees of each depth need.

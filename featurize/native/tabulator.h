@@ -79,6 +79,27 @@ class Tabulator {
     }
   }
 
+  // A guard that only bounds a sum of loops from above cuts short the last run of each, as at a ragged tile.
+  void find_tails(const Store& store) {
+    tails_.clear();
+    for (Int extent : extents_) tails_.push_back({extent, 0});
+    auto counts_up = [](Term term) { return term.factor < 0 && term.atom->range.lo == 0; };
+    for (const Form& guard : store.guards) {
+      if (!can_fail(guard) || guard.doubts || guard.constant < 0 || !std::ranges::all_of(guard.terms, counts_up)) continue;
+      terms_.assign(guard.terms.begin(), guard.terms.end());
+      std::ranges::sort(terms_, {}, &Term::factor);
+      Int left = guard.constant + 1;
+      double runs = 1;
+      for (auto [atom, factor] : terms_) {
+        Int whole = atom->range.size(), last = std::min(whole, ceil_div(left, -factor));
+        bool is_loop = atom->op == Op::kVariable && size_t(atom->d) < tails_.size();
+        if (is_loop && last < tails_[atom->d].extent) tails_[atom->d] = {last, 1 / runs};
+        left += (last - 1) * factor;
+        runs = (runs - 1) * whole + last;
+      }
+    }
+  }
+
   void add_store(Algebra& algebra, Counter& counter, const Store& store, size_t candidate) {
     extents_.clear();
     double iterations = 1;
@@ -96,6 +117,7 @@ class Tabulator {
       if (&*std::ranges::find(store.accesses, access.named, &Access::named) != &access) continue;
       exact &= add_access(algebra, counter, store, access);
     }
+    find_tails(store);
     for (int loop = int(store.nest.size()) - 1; loop >= -1; --loop) add_loop(store, loop);
 
     const double *floats = store.work.total, *integers = floats + kOnIntegers;
@@ -157,6 +179,7 @@ class Tabulator {
     Loop loop = position < 0 ? Loop{"", 1, kSerial} : *store.nest[position];
     Mask mine = position < 0 ? 0 : bit(position);
     auto is_here = [&](Mask follows) { return std::bit_floor(follows & kLoops) == mine; };
+    Tail tail = position < 0 ? Tail{1, 0} : tails_[position];
     int own = 0, shared = 0;
     for (const Atom* digit : digits_) (digit->variables == mine ? own : shared) += is_here(digit->variables);
     int calls = 0, cost = 0;
@@ -170,6 +193,7 @@ class Tabulator {
         {"reduces", (store.reductions & mine) != 0}, {"branches", (store.conditions & mine) != 0},
         {"stages", loop.stages}, {"own_divisions", own}, {"shared_divisions", shared},
         {"library_calls", calls}, {"library_cost", cost}, {"copies_async", loop.copies_async},
+        {"tail", tail.extent}, {"tail_share", tail.share},
     });
   }
 
@@ -225,6 +249,7 @@ class Tabulator {
         {"writes", writes},
         {"tile_pitch", store.tensorized ? step(sites_[0]->address, kLane) : 0},
         {"moved", moved},
+        {"offset", sites_[0]->address.constant},
         {"element_lanes", buffer.lanes},
         {"element_bytes", buffer.element_bytes},
         {"scalar_bytes", std::max(buffer.element_bits / 8.0, 1.0)},
@@ -350,6 +375,11 @@ class Tabulator {
     return std::ranges::mismatch(a, b, same).in1 - a.begin();
   }
 
+  struct Tail {
+    Int extent;    // Of a loop's last run.
+    double share;  // Of its runs that are so short.
+  };
+
   struct {
     size_t candidate = -1;
     int kernel = -1;
@@ -362,6 +392,8 @@ class Tabulator {
   std::unordered_map<std::string_view, int> name_ids_;
   // Scratch space, kept to save allocations.
   std::vector<Int> extents_;
+  std::vector<Tail> tails_;
+  std::vector<Term> terms_;
   std::vector<const Access*> sites_, used_;  // A store's distinct addresses in one buffer, and its buffers.
   std::vector<const Atom*> digits_;
   std::vector<Set> sets_;

@@ -306,7 +306,7 @@ def test_each_routine_of_libm_has_its_own_price():
 def test_only_a_part_of_a_correction_holds_on_another_kind_of_cpu(samples, tmp_path):
     data, other = Dataset.of(samples), ZEN | {"mcpu": "haswell"}
     found = []
-    for slowdown in (1, 32):
+    for slowdown in (2, 64):  # Both are clear of the machine's peak.
         slow = replace(data, records=data.records.assign(seconds=slowdown * data.records["seconds"]))
         Ranker().fit(slow).save(tmp_path / "model")
         ranker = Ranker.load(tmp_path / "model")
