@@ -114,7 +114,10 @@ class Ranker:
         """Learn from a log's records, forgetting anything learned before."""
         data = self._training_data(log, show_progress)
         self._fit_scores(data, show_progress)
-        self._time_model = fitting.learn(data.examples(), self.inputs, self.trained_on, self.seed)
+        own = [each.name for each in self._custom_features]
+        self._time_model = fitting.learn(
+            data.examples(), self.inputs, self.trained_on, self.seed, without=own
+        )
         return self
 
     def _fit_scores(self, data: Dataset, show_progress: bool = False) -> Self:

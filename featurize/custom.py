@@ -9,13 +9,15 @@ import cloudpickle
 import numpy as np
 import pandas as pd
 
-import featurize.features  # noqa: F401  Registers the names that are in use.
 from featurize.errors import FeatureError
+from featurize.features import CPU_DETAIL_COLUMNS
 from featurize.machines import Machine
 from featurize.rows import LOWERING_COLUMNS
 from featurize.tables import Feature, Stores
 
 _INDEX = ["candidate", "store"]
+# A stored model may have a feature of its own under one of these names, which an earlier release left free.
+_REPLACEABLE = {"dots", *CPU_DETAIL_COLUMNS}
 
 
 class Tables:
@@ -46,7 +48,7 @@ class CustomFeature:
             raise FeatureError(
                 f"A feature is named after its function, so write it with def; got {function!r}."
             )
-        if self.name in (*_INDEX, *Stores.features, *LOWERING_COLUMNS):
+        if self.name in {*_INDEX, *Stores.features, *LOWERING_COLUMNS} - _REPLACEABLE:
             raise FeatureError(
                 f"The feature {self.name} takes a name that tircost uses. Rename the function."
             )
@@ -145,6 +147,7 @@ def with_features(
         else np.zeros(0, bool if each.facts.unit == "flag" else float)
         for each in features
     }
-    whole = pd.concat([stores, pd.DataFrame(columns, stores.index)], axis=1)
+    built_in = stores.drop(columns=list(columns), errors="ignore")
+    whole = pd.concat([built_in, pd.DataFrame(columns, stores.index)], axis=1)
     whole.attrs = stores.attrs
     return whole

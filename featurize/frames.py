@@ -202,5 +202,8 @@ def describe(frame: str = "extract", extra: Extra = None) -> pd.DataFrame:
     if frame not in _COLUMNS:
         raise FeatureError(f"describe takes 'extract' or 'accesses', not {frame!r}.")
     own = {each.name: each.facts for each in as_features(extra) if frame == "extract"}
-    names, facts = pd.Index([*_labels(frame), *own], name="column"), _COLUMNS[frame] | own
+    names, facts = (
+        pd.Index([*_labels(frame).drop(list(own), errors="ignore"), *own], name="column"),
+        _COLUMNS[frame] | own,
+    )
     return pd.DataFrame([vars(facts[name]) for name in names], names)

@@ -124,25 +124,21 @@ class Dataset:
 
     def _with(self, names: list[str] | None, extra: tuple[CustomFeature, ...]) -> Self:
         """The same records with these inputs, or else with its own, of these features of the user's."""
+        dropped = {each.name for each in self.extra if each not in extra}
         if names is None:
-            dropped = {each.name for each in self.extra if each not in extra}
             names = [name for name in self.inputs if name.partition(".")[2] not in dropped]
             names += summed_inputs([each.name for each in extra if each not in self.extra])
         has_other_main_store = work_column(names) != work_column(self.inputs)
         has_new_features = bool(set(extra) - set(self.extra))
-        # An older feature file's missing columns are supplied only for a model that asks for them.
-        is_older = self._sources and self._sources.files and not set(names) <= set(self.inputs)
-        if self._sources and (has_other_main_store or has_new_features or is_older):
+        lacks_inputs = not (set(names) <= set(self.inputs) and dropped.isdisjoint(needed_columns(names)))
+        if has_other_main_store or has_new_features or lacks_inputs:
+            assert self._sources is not None
             max_bytes = 0 if self.matrix.on_disk else None
             fresh = self._collect(self._sources, names, None, extra, max_bytes, self.records.index.to_numpy())
             return replace(self, inputs=names, extra=extra, matrix=fresh.matrix, slots=fresh.slots)
         if names == self.inputs:
             return self
         columns = pd.Index(self.inputs).get_indexer(names)
-        if (columns < 0).any():
-            raise ModelError(
-                f"the model needs {names[columns.argmin()]}, which this dataset was made without."
-            )
         matrix = Matrix(0 if self.matrix.on_disk else None)
         for block in self.matrix:
             matrix.append(block.take(columns, axis=1))

@@ -9,11 +9,10 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from featurize.features import CPU_DETAILS
+from featurize.features import CPU_DETAIL_COLUMNS
 from featurize.features.card_time import CARD_CAUSES
 from featurize.features.causes import CAUSES
 from featurize.rows import ADDITIVE_COLUMNS, LOWERING_COLUMNS, as_statements
-from featurize.tables import Stores
 
 _VIEWS = {
     "main": "of the store that does the most work",
@@ -32,7 +31,6 @@ _SUMMED = ADDITIVE_COLUMNS - {"total_float_ops"} | {
 _ONLY_EXPLAIN = {f"{cause}_share" for cause in CAUSES} - {"memory_share"} | {"peak_ns", "touched_bytes"}
 # On a CPU these say nothing new.
 _OF_CARDS = {"card_ns", "card_capability", *(f"card_{cause}_share" for cause in CARD_CAUSES)}
-CPU_DETAIL_COLUMNS = [name for name, each in Stores.features.items() if each.group in CPU_DETAILS]
 # A model starts from the first that it has.
 ESTIMATES = ("rate.card_ns", "rate.estimated_ns", "rate.estimated_cycles")
 LARGEST = 1e30  # xgboost refuses what float32 cannot hold.

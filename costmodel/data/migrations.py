@@ -1,13 +1,16 @@
 """Supplies the columns that an older feature file lacks, so that a newer model can score it.
 
 A user may read such a file with pandas and pass the frame, so the features are upgraded where a frame becomes a
-model's inputs. They are approximations: a model that is trained on the file does not get them as inputs.
+model's inputs. They are approximations, or NaN: a model that is trained on the file does not get them as inputs.
 """
+
+import re
 
 import numpy as np
 import pandas as pd
 
-from costmodel.data.inputs import CPU_DETAIL_COLUMNS
+from featurize.cpus import kind_number
+from featurize.features import CPU_DETAIL_COLUMNS
 from featurize.features.card_time import CARD_CAUSES
 
 OPTIONAL_RECORD_COLUMNS = {"cut_short": False}  # With the value that their absence stands for.
@@ -24,8 +27,17 @@ _SOURCES_OF_TIME = {
 _CPU_GHZ, _GPU_GHZ, _CYCLES_PER_L3_MISS = 3.6, 1.75, 2.7
 
 
+def _cpu_kind(target: str) -> float:
+    """A record's target is JSON, or empty."""
+    named = re.search(r'"mcpu":\s*"([^"]*)"', target)
+    return float(kind_number(named[1] if named else ""))
+
+
 def upgrade_records(table: pd.DataFrame) -> pd.DataFrame:
-    """A feature file's rows, with every column that describes their record."""
+    """A feature file's rows, with every column that follows from their record."""
+    if "cpu_kind" not in table and "estimated_ns" in table:
+        kinds = {each: _cpu_kind(each) for each in table["target"].unique()}
+        table = _with_columns(table, table["target"].map(kinds).to_frame("cpu_kind"))
     return _with_columns(table, pd.DataFrame(OPTIONAL_RECORD_COLUMNS, table.index))
 
 
@@ -40,7 +52,7 @@ def upgrade_features(features: pd.DataFrame) -> pd.DataFrame:
         features = _with_columns(features, _card_columns(features))
     if "dots" not in present and "estimated_ns" in features:
         features = _with_columns(features, pd.DataFrame({"dots": 0.0}, features.index))
-    if "cpu_kind" not in present and "estimated_ns" in features:
+    if not present.issuperset(CPU_DETAIL_COLUMNS) and "estimated_ns" in features:
         features = _with_columns(features, pd.DataFrame(np.nan, features.index, CPU_DETAIL_COLUMNS))
     return features
 

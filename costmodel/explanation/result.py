@@ -54,7 +54,7 @@ class Explanation:
     """Why the first of `candidates` scores as it does, beside `baseline`.
 
     `contributions` has a row for each input of the model, and one called `bias`. Its `contribution` column
-    is xgboost's own, and sums to the candidate's score. `baseline_contribution` sums to `baseline_score`, and
+    sums to the candidate's score. `baseline_contribution` sums to `baseline_score`, and
     `effect` is the difference. The rows come largest effect first.
     """
 

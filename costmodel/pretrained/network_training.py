@@ -9,16 +9,17 @@ import torch
 
 from _tircost_base.progress import progress
 from costmodel.data.examples import Examples
-from costmodel.data.inputs import CPU_DETAIL_COLUMNS, needed_columns
+from costmodel.data.inputs import needed_columns
 from costmodel.learning import objective, store_network
 from costmodel.learning.store_network import Encoder, StoreNetwork
 from costmodel.learning.time_model import CALL_NS
+from featurize.features import CPU_DETAIL_COLUMNS
 
 
 @dataclass(frozen=True)
 class Settings:
-    members: int = 4  # Each leaves out its own share of the workloads.
-    widths: tuple[int, ...] = (128, 64)
+    members: int = 5  # Each leaves out its own share of the workloads.
+    widths: tuple[int, ...] = (160, 80)
     epochs: int = 30
     batch: int = 48  # Groups.
     rate: float = 0.05
@@ -27,7 +28,7 @@ class Settings:
     level: float = 0.15  # The weight of the error in seconds, beside that of the error within a group.
     # The shares of groups that are shown as of an unknown CPU, and without the columns that older files lack.
     unknown_kind: float = 0.25
-    older_file: float = 0.05
+    older_file: float = 0.08
 
 
 class Fitted(NamedTuple):
@@ -80,7 +81,7 @@ class _Batches:
             candidates, views = self.present[rows].nonzero()
             encoded = encode(inputs[rows], self.present[rows])
             self.encoded[rows[candidates], views] = torch.tensor(encoded, dtype=torch.float32)
-        self.is_newer = torch.tensor(np.append(is_newer, np.ones(len(encode.kinds), bool)))
+        self.is_newer = torch.tensor(np.append(is_newer, np.zeros(len(encode.kinds), bool)))
         self.is_kind = torch.arange(len(self.is_newer)) >= len(is_newer)
         self.label = np.log(examples.seconds * 1e9 / (inputs[:, -1] + CALL_NS)).astype(np.float32)
         self.weight = objective.labels(examples.seconds, examples.groups)[1].astype(np.float32)

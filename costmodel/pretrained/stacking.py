@@ -15,9 +15,16 @@ from costmodel.learning.stages import Stage, TrainingProblem, score
 from costmodel.learning.time_model import TimeModel
 from costmodel.pretrained import network_training
 from costmodel.seconds import fitting
+from featurize.features import CPU_DETAIL_COLUMNS
 
 _NETWORK_WEIGHT = 0.7  # In a score. The trees make up the rest, and err elsewhere.
 _TREES = objective.CPU_PARAMS | {"n_estimators": 400, "eta": 0.08}
+
+
+def _is_for_trees(name: str) -> bool:
+    """Only the network has learned to do without the columns that an older feature file lacks."""
+    view, _, column = name.partition(".")
+    return view != "rest" and (column == "cpu_kind" or column not in CPU_DETAIL_COLUMNS)
 
 
 def _score_stages(
@@ -32,7 +39,7 @@ def _score_stages(
         for start in (0, estimated, estimated + _NETWORK_WEIGHT * network.held_out)
     )
     removed = -np.diff([timed @ each**2 for each in (label, *missed)]).clip(max=0) / training.REAL_GAIN
-    columns = np.array([at for at in examples.varying_columns() if not names[at].startswith("rest.")])
+    columns = np.array([at for at in examples.varying_columns() if _is_for_trees(names[at])])
     problem = TrainingProblem(
         examples, columns, missed[-1], weight, seed, show_progress=show_progress, params=_TREES
     )
@@ -49,7 +56,11 @@ def _time_model(
     examples: Examples, names: list[str], network: network_training.Fitted, learned: dict[str, Any], seed: int
 ) -> TimeModel:
     trees = fitting.learn(
-        replace(examples, seconds=examples.seconds * np.exp(network.held_out)), names, learned, seed
+        replace(examples, seconds=examples.seconds * np.exp(network.held_out)),
+        names,
+        learned,
+        seed,
+        without=CPU_DETAIL_COLUMNS,
     )
     assert trees is not None
     wanted = [names[at] for at in network.columns]

@@ -4,6 +4,7 @@ Unlike the ranker's trees, these also learn each workload's level. Their errors 
 out, half at a time, give the interval.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -85,11 +86,11 @@ def _fit_log_factor(sample: _Sample, seed: int) -> Stage:
     )
 
 
-def _useful_inputs(sample: _Sample, names: list[str], seed: int) -> list[str]:
+def _useful_inputs(sample: _Sample, names: list[str], seed: int, without: Collection[str]) -> list[str]:
     """Those of our own features that a few quick trees gain most from."""
     screen = _fit_trees(sample, int(np.clip(sample.workload_count, 8, 60)), max_depth=7, eta=0.2, seed=seed)
     assert screen.predictor is not None
-    gains, built_in = screen.predictor.gains(), featurize.describe().index
+    gains, built_in = screen.predictor.gains(), set(featurize.describe().index) - set(without)
     used = [names[at] for at in np.argsort(-gains, kind="stable") if gains[at] > 0]
     chosen = [name for name in used if needed_columns([name])[0] in built_in][:_MOST_INPUTS]
     return [name for name in names if name in {*chosen, *_REQUIRED_INPUTS, estimate_among(names)}]
@@ -139,13 +140,21 @@ def _ranges(sample: _Sample, inputs: list[str], old: TimeModel | None) -> dict[s
 
 
 def learn(
-    examples: Examples, names: list[str], learned: dict[str, Any], seed: int, old: TimeModel | None = None
+    examples: Examples,
+    names: list[str],
+    learned: dict[str, Any],
+    seed: int,
+    old: TimeModel | None = None,
+    without: Collection[str] = (),
 ) -> TimeModel | None:
-    """A new correction, or `old` with one more stage. `learned` is the provenance of the examples."""
+    """A new correction, or `old` with one more stage. `learned` is the provenance of the examples.
+
+    A new one reads none of the features `without`.
+    """
     if not {*_REQUIRED_INPUTS, *(old.inputs if old else ())} <= set(names):
         return old
     sample = _sample(examples, names.index(estimate_among(old.inputs if old else names)), seed)
-    inputs = old.inputs if old else _useful_inputs(sample, names, seed)
+    inputs = old.inputs if old else _useful_inputs(sample, names, seed, without)
     sample = replace(sample, matrix=sample.matrix[:, [names.index(name) for name in inputs]])
     if old:
         sample = replace(sample, label=sample.label - old.log_factor(sample.matrix))

@@ -6,7 +6,7 @@ import tvm
 from tvm.s_tir import Schedule
 
 import featurize
-from costmodel.data.inputs import CPU_DETAIL_COLUMNS
+from featurize.features import CPU_DETAIL_COLUMNS
 from tircost import kernels
 
 ZEN3, ZEN5 = ({"kind": "llvm", "mcpu": each, "num-cores": 1} for each in ("znver3", "znver5"))

@@ -6,6 +6,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
+import featurize
 import tuning_logs
 from costmodel import Dataset, ModelError, Ranker, featurize_log
 from costmodel.data import inputs
@@ -14,6 +15,7 @@ from costmodel.data.matrix import Matrix
 from costmodel.learning import provenance
 from costmodel.learning.store_network import StoreNetwork
 from costmodel.pretrained import network_training
+from featurize.features import CPU_DETAIL_COLUMNS
 from tircost import kernels
 
 ZEN3 = {"kind": "llvm", "mcpu": "znver3", "num-cores": 1}
@@ -94,15 +96,36 @@ def test_a_score_does_not_depend_on_the_batch():
 def test_the_pretrained_model_ranks_an_older_feature_file(cli, logs, tmp_path):
     log = tuning_logs.read(logs)
     ranker, features = Ranker.pretrained(ZEN3), featurize_log(log)
-    older = ranker.predict_frame(features.drop(columns=inputs.CPU_DETAIL_COLUMNS))
+    older = ranker.predict_frame(features.drop(columns=list(set(CPU_DETAIL_COLUMNS) - {"cpu_kind"})))
     scores = pd.DataFrame({"older": older, "whole": ranker.predict_frame(features)}, log.records.index)
     assert 0.93 < scores.groupby(log.records.workload).corr().xs("older", level=1).whole.mean() < 1
     assert cli("features", logs, "-o", tmp_path / "whole.parquet").returncode == 0
     pq.write_table(
-        pq.read_table(tmp_path / "whole.parquet").drop_columns(inputs.CPU_DETAIL_COLUMNS),
+        pq.read_table(tmp_path / "whole.parquet").drop_columns(CPU_DETAIL_COLUMNS),
         tmp_path / "old.parquet",
     )
     assert ranker.predict_log(Dataset.read(tmp_path / "old.parquet")) == pytest.approx(older, abs=1e-4)
+
+
+def test_a_users_feature_keeps_a_name_that_a_later_column_took(logs, tmp_path):
+    @featurize.feature("count")
+    def tile_use(tables):
+        return tables.stores.executions
+
+    log = tuning_logs.read(logs)
+    data, program = Dataset.of(log, extra=[tile_use]), kernels.load("matmul:8x8x8")
+    Ranker(extra=[tile_use]).fit(data).save(tmp_path / "m")
+    ranker = Ranker.load(tmp_path / "m", extra=[tile_use])
+    assert ranker.input_frame(featurize.extract(program, extra=[tile_use]))["main.tile_use"][0] == 8**3
+    assert "tile_use" not in inputs.needed_columns(ranker._time_model.inputs)
+    pretrained = Ranker.pretrained(ZEN3)
+    assert pretrained.predict_log(data) == pytest.approx(pretrained.predict_log(log))
+
+
+def test_a_dataset_gets_the_inputs_that_a_model_asks_for(logs):
+    log, ranker = tuning_logs.read(logs), Ranker.pretrained(ZEN3)
+    fewer = Dataset.of(log, [name for name in ranker.inputs if not name.startswith("rest.")])
+    assert ranker.predict_log(fewer) == pytest.approx(ranker.predict_log(log))
 
 
 @pytest.mark.parametrize(
