@@ -42,11 +42,16 @@ _OUTPUT_RATE, _WARM_UP, _MOMENTUM = 2e-3, 0.1, 0.9
 _FURTHEST = 5.0  # In standard deviations.
 _LEAST_SHARE = 0.004  # A store with less of a candidate's time teaches nothing.
 _DECIMALS = 4
+# The kind has inputs of its own. The others say how a program is written, and change as it is lowered to the same code.
+_UNREAD = {
+    *("cpu_kind", "index_addsub", "index_mul", "max_unroll_step"),
+    *("unrolled_loops", "unrolled_iterations", "auto_unrolled_iterations"),
+}
 _SAMPLE, _LARGE_SAMPLE = 2**12, 2**16
 
 
 def _varying_features(examples: Examples, names: list[str]) -> list[str]:
-    features = [each for each in needed_columns(names) if f"rest.{each}" in names and each != "cpu_kind"]
+    features = [each for each in needed_columns(names) if f"rest.{each}" in names and each not in _UNREAD]
     columns = np.array([[names.index(f"{view}.{each}") for each in features] for view in store_network.VIEWS])
     sample = np.concatenate(
         [block[:: len(examples) // _LARGE_SAMPLE + 1, columns] for _, block in examples.blocks()]

@@ -71,10 +71,11 @@ def farm(kill_switch):
     servers = []
     try:
         port = int(tracker.stdout.readline())
-        servers += [start(SERVER, port, kill_switch) for _ in range(2)]
-        while len(rpc.connect_tracker(HOST, port).summary()["server_info"]) < 2:
-            assert all(each.poll() is None for each in servers)
-            time.sleep(0.1)
+        for _ in range(2):  # One at a time, or both may bind the same port.
+            servers.append(start(SERVER, port, kill_switch))
+            while len(rpc.connect_tracker(HOST, port).summary()["server_info"]) < len(servers):
+                assert servers[-1].poll() is None
+                time.sleep(0.1)
         yield f"{HOST}:{port}", servers, tracker
     finally:
         for process in [*servers, tracker]:

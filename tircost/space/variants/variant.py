@@ -15,7 +15,7 @@ class Variant(ABC):
     # True for a rewrite of expressions, which gives at most one function and is applied on top of each algorithm.
     stacks = False
     serves_ranges = True  # Whether its loops can end early, for sizes below those that it was written for.
-    # How many times as fast it is as its estimate says, by something that no feature counts.
+    # How many times as fast it is as its estimate says, by something that the model has not learned.
     unseen_gain = 1.0
 
     @abstractmethod
