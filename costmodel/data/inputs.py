@@ -43,8 +43,10 @@ def input_names(features: pd.DataFrame, per_store: bool = True, own: Sequence[st
     """
     unread = {"untimed", *_ONLY_EXPLAIN, *(LOWERING_COLUMNS if "statement_share" in features else ())}
     is_cpu = "is_gpu" in features and not features["is_gpu"].any()
-    if "is_gpu" in features:
-        unread |= _OF_CARDS if is_cpu else set(CPU_DETAIL_COLUMNS if features["is_gpu"].all() else ())
+    if is_cpu:
+        unread |= _OF_CARDS
+    elif "is_gpu" in features and features["is_gpu"].all():
+        unread.update(CPU_DETAIL_COLUMNS)
     columns = [str(name) for name in features.select_dtypes(["number", "bool"]) if name not in unread]
     if not per_store:
         return [f"record.{column}" for column in columns]

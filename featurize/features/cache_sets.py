@@ -7,11 +7,12 @@ buffer's *ways* are its lines in each class that it uses. Rates are for each cyc
 import numpy as np
 
 from featurize.cpus import missing_share
+from featurize.features.caches import PAGE_BYTES, refetched_lines
 from featurize.features.utilization import cpu_only, per_cycle
 from featurize.tables import Accesses, Column, Grid, Stores, first, products_inside, ratio
+from featurize.walks import LINE_BYTES
 
-LINE_BYTES, _CLASSES = 64, 64
-_PAGE_BYTES = LINE_BYTES * _CLASSES
+_CLASSES = PAGE_BYTES // LINE_BYTES
 _FILLS = (0.6, 0.9, 1.3)  # A cache loses lines gradually, so the misses are the mean for these shares of it.
 CACHES = {"l1": "l1", "l2": "l2"}
 
@@ -25,7 +26,7 @@ def _alignment(amounts: Grid, most: int) -> Grid:
 @Accesses.derived
 def ways(a: Accesses) -> Grid:
     step, row = a.level_stride * a.element_bytes, a.level_run * a.element_bytes
-    offsets = _PAGE_BYTES / np.maximum(_alignment(step, _PAGE_BYTES), LINE_BYTES)
+    offsets = PAGE_BYTES / np.maximum(_alignment(step, PAGE_BYTES), LINE_BYTES)
     rows = products_inside(np.where(step > row, np.minimum(a.of(a.stores.loop_extent), offsets), 1.0))
     classes = np.minimum(np.minimum(np.ceil(row / LINE_BYTES) * rows, _CLASSES), a.level_lines)
     return a.level_lines / np.maximum(classes, 1.0)
@@ -50,15 +51,10 @@ def contested_ways(a: Accesses) -> Grid:
 def _set_misses(a: Accesses, cache_kib: float) -> Column:
     """For each result, when the program runs again and again."""
     s, size = a.stores, cache_kib * 1024
-    room, just_filled = size / _PAGE_BYTES, (a.allocated > 0) & (a.storage_bytes < size / 2)
-
-    def beyond(fill: float) -> Column:
-        level = first(a.contested_ways > room * fill)
-        lines = a.at(a.level_lines, level) * a.at(a.outside, level)
-        return np.maximum(lines - just_filled * a.unique_lines, 0.0)
-
+    room = size / PAGE_BYTES
+    lines = sum(refetched_lines(a, first(a.contested_ways > room * fill), size) for fill in _FILLS)
     lost = np.where(a.ways[-1] > room, 1.0, a.of(missing_share(s.program_bytes / s.parallel_speedup, size)))
-    return ratio(sum(map(beyond, _FILLS)) / len(_FILLS) * lost, a.of(s.executions * s.lanes))
+    return ratio(lines / len(_FILLS) * lost, a.of(s.executions * s.lanes))
 
 
 Accesses.formulas.update(
@@ -105,7 +101,7 @@ def body_ways(s: Stores) -> Column:
 def hot_loop_way_fill(s: Stores) -> Column:
     """The most ways that a buffer takes in the hot loop, as a multiple of the l1 cache's."""
     a = s.accesses
-    return s.largest(a.at(a.ways, a.hot_level + 1)) * (_PAGE_BYTES / 1024 / s.machine.cpu.l1_kib)
+    return s.largest(a.at(a.ways, a.hot_level + 1)) * (PAGE_BYTES / 1024 / s.machine.cpu.l1_kib)
 
 
 @Stores.feature("ratio")

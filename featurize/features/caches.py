@@ -6,7 +6,7 @@ from featurize.tables import Accesses, Column, Grid, Stores, first, products_ins
 
 CURVE_POINTS = 10
 _CACHES = {"l1": "l1_bytes", "l2": "l2_bytes", "l3": "l3_bytes"}
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 _WAYS = 8
 
 
@@ -55,13 +55,16 @@ def program_bytes(s: Stores) -> Column:
     return s.distinct_buffers(s.candidate, s.accesses.storage_bytes)
 
 
+def refetched_lines(a: Accesses, level: Column, cache_bytes: float) -> Column:
+    """The misses of a cache that overflows at this level. A small buffer that was just filled is still in it."""
+    just_filled = (a.allocated > 0) & (a.storage_bytes < cache_bytes / 2)
+    return np.maximum(_misses(a, level) - just_filled * a.unique_lines, 0)
+
+
 def _warm_misses(a: Accesses, cache: str) -> Column:
     """The misses that are left when the program runs again and again."""
-    size = getattr(a.machine, _CACHES[cache])
-    # A small buffer that the program has just filled is still in the cache.
-    fresh = (a.allocated > 0) & (a.storage_bytes < size / 2)
-    misses = np.maximum(getattr(a, f"{cache}_misses") - fresh * a.unique_lines, 0)
-    return misses * a.of(a.stores.program_bytes > size)
+    size, level = getattr(a.machine, _CACHES[cache]), a.of(_overflow_level(a.stores, _CACHES[cache]))
+    return refetched_lines(a, level, size) * a.of(a.stores.program_bytes > size)
 
 
 @Stores.feature("cache lines", each={name: name for name in _CACHES})
@@ -86,8 +89,8 @@ def crowded_lines(a: Accesses) -> Grid:
     Rows whose distance is a multiple of a high power of two fall into few of the sets.
     """
     step = (a.level_stride * a.element_bytes).clip(0, 2.0**62).astype(np.int64)
-    alignment = np.minimum(step & -step, _PAGE_BYTES)
-    sets = _PAGE_BYTES / np.maximum(alignment, a.line_bytes)
+    alignment = np.minimum(step & -step, PAGE_BYTES)
+    sets = PAGE_BYTES / np.maximum(alignment, a.line_bytes)
     growth = np.maximum(a.of(a.stores.loop_extent) / sets, 1.0)
     crowd = products_inside(np.where(alignment > a.line_bytes, growth, 1.0))
     return np.minimum(crowd, a.level_lines)

@@ -7,8 +7,10 @@ dependent updates, the streams from the outer caches, or main memory.
 import numpy as np
 
 from featurize.cpus import missing_share
+from featurize.features.caches import PAGE_BYTES, refetched_lines
 from featurize.features.prices import Prices
 from featurize.tables import Column, Stores, first, products_inside, ratio
+from featurize.walks import LINE_BYTES
 
 # Cycles for each result. A column is in the target's own cycles wherever `cpus.toml` has a rate for it.
 PRICES = Prices(
@@ -85,7 +87,6 @@ _PACED = {
     "test_slots": "tests_per_element",
     "entry_slots": "loop_entries_per_element",
 }
-_LINE_BYTES, _PAGE_BYTES = 64, 4096
 _PAGES = 64  # Whose addresses a core translates at once.
 _USABLE = 0.75  # The share of a cache that a loop nest's own lines can count on.
 _NARROW_RATE = (
@@ -117,8 +118,7 @@ def _lines_beyond(s: Stores, cache_bytes: float, touched_bytes: Column) -> Colum
     """The lines that come from beyond a cache for each result, when a program touches so much again and again."""
     a = s.accesses
     level = a.of(first(s.cached_bytes > _USABLE * cache_bytes))
-    just_filled = (a.allocated > 0) & (a.storage_bytes < cache_bytes / 2)
-    lines = np.maximum(a.at(a.level_lines, level) * a.at(a.outside, level) - just_filled * a.unique_lines, 0)
+    lines = refetched_lines(a, level, cache_bytes)
     return ratio(s.total(lines), s.executions * s.lanes) * missing_share(touched_bytes, cache_bytes)
 
 
@@ -126,7 +126,7 @@ def _lines_beyond(s: Stores, cache_bytes: float, touched_bytes: Column) -> Colum
 def l2_cycles(s: Stores) -> Column:
     cpu = s.machine.cpu
     lines = _lines_beyond(s, cpu.l1_kib * 1024, s.program_bytes / s.parallel_speedup)
-    return lines * (_LINE_BYTES * cpu.ghz / cpu.l2_gbs)
+    return lines * (LINE_BYTES * cpu.ghz / cpu.l2_gbs)
 
 
 @Stores.derived
@@ -134,14 +134,14 @@ def l3_cycles(s: Stores) -> Column:
     """Each core has an l2 cache of its own, and gets the same part of the work in every run."""
     cpu = s.machine.cpu
     lines = _lines_beyond(s, cpu.l2_kib * 1024, s.program_bytes / s.parallel_speedup)
-    return lines * (_LINE_BYTES * cpu.ghz / cpu.l3_gbs)
+    return lines * (LINE_BYTES * cpu.ghz / cpu.l3_gbs)
 
 
 @Stores.derived
 def memory_cycles(s: Stores) -> Column:
     cpu = s.machine.cpu
     lines = _lines_beyond(s, cpu.l3_kib * 1024, s.program_bytes)
-    return lines * (_LINE_BYTES * cpu.ghz) * cpu.memory_ns(s.parallel_speedup)
+    return lines * (LINE_BYTES * cpu.ghz) * cpu.memory_ns(s.parallel_speedup)
 
 
 @Stores.derived
@@ -149,12 +149,12 @@ def new_pages(s: Stores) -> Column:
     """Pages whose address has to be translated again, for each result."""
     a = s.accesses
     growth = np.maximum(
-        a.of(s.loop_extent) * np.minimum(a.level_stride * a.element_bytes / _PAGE_BYTES, 1.0), 1.0
+        a.of(s.loop_extent) * np.minimum(a.level_stride * a.element_bytes / PAGE_BYTES, 1.0), 1.0
     )
-    pages = np.minimum(np.minimum(products_inside(growth), a.level_lines), a.storage_bytes / _PAGE_BYTES + 1)
+    pages = np.minimum(np.minimum(products_inside(growth), a.level_lines), a.storage_bytes / PAGE_BYTES + 1)
     level = a.of(first(s.total(pages) > _PAGES))
     each = ratio(s.total(a.at(pages, level) * a.at(a.outside, level)), s.executions * s.lanes)
-    return each * missing_share(s.program_bytes, _PAGES * _PAGE_BYTES)
+    return each * missing_share(s.program_bytes, _PAGES * PAGE_BYTES)
 
 
 @Stores.derived

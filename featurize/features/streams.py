@@ -6,9 +6,10 @@ means over a store's buffers, weighted by their l1 misses, and 0 if there are no
 
 import numpy as np
 
-from featurize.features.cache_sets import CACHES, LINE_BYTES, misses
+from featurize.features.cache_sets import CACHES, misses
 from featurize.features.utilization import cpu_only, per_cycle
 from featurize.tables import Accesses, Column, Stores, first, ratio
+from featurize.walks import LINE_BYTES
 
 _FOLLOWED_STREAMS = 16
 _LEAST = 2.0**-6  # Stands for 0 in a geometric mean.
