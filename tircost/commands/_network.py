@@ -21,6 +21,7 @@ _SHAPE = re.compile(
     re.VERBOSE,
 )
 _SUM = re.compile(r"(?=.*[A-Za-z_])\w+(\s*\+\s*\w+)*")
+_MOST_UNTUNED = 8  # Kernels that the report names.
 _RANGES = "A range is for `tircost tune`."
 
 
@@ -103,6 +104,13 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
+def _untuned_lines(calls: dict[str, int]) -> list[str]:
+    names = [f"{name} ({count} x)" for name, count in calls.items()]
+    if len(names) > _MOST_UNTUNED:
+        names[_MOST_UNTUNED - 1 :] = [f"and {len(names) - _MOST_UNTUNED + 1} more"]
+    return [f"not tuned    {', '.join(names)}: they have no schedule to find"] if names else []
+
+
 def _report(result: Any) -> None:
     from tircost.text import duration
     from tircost.tuning.display import variant_in_brief
@@ -130,10 +138,7 @@ def _report(result: Any) -> None:
         f"{tasks['calls'].sum() + sum(result.untuned.values())} kernel calls",
         f"checked      {tasks['checked'].sum()} schedules, each against its unscheduled kernel",
         *(f"unchecked    {row.task}: {row.check}" for row in unchecked.itertuples()),
-        *(
-            f"not tuned    {name}, called {calls} x: it is no task, and gets TVM's own code"
-            for name, calls in result.untuned.items()
-        ),
+        *_untuned_lines(result.untuned),
         *(
             f"unscheduled  {row.task}: {row.reason or 'not all calls use it. One that only reshapes needs no kernel'}"
             for row in left_out.itertuples()

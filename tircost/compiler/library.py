@@ -31,6 +31,7 @@ def describe(
             for name, (shape, dtype) in network.inputs.items()
         ],
         "ranges": {name: stored_range(each) for name, each in network.ranges.items()},
+        "seed_input": network.seed_input,
         "outputs": network.outputs,
         "own_outputs": own_outputs,
         "kernels": kernels or {},

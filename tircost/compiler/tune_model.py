@@ -232,8 +232,9 @@ def tune_model(
             network = _load(path, shapes, bindings, given, folder)
             _require_support_for_ranges(network, target)
             building.check_linker(target, options.get("linker"))
-            fused = FusedNetwork(network, target, precision)
+            fused = FusedNetwork(network, target, precision, bool(options.get("exact_math")))
             require_memory(fused.mod)
+            network = network.limited_like(fused.mod)
         with ReferenceRunner(network) as reference:
             harness = Harness(network, target, reference, folder)
             with stage(f"running {network.reference}", show), reference:

@@ -74,9 +74,10 @@ def _binding(name: str, value: Any) -> Any:
 
 
 def is_ranged(shapes: Mapping[str, Any], bindings: Mapping[str, Any]) -> bool:
-    """Whether any of these sizes varies."""
+    """Whether any of the inputs' sizes varies."""
     sizes = [size for name, shape in shapes.items() for size in _sizes(name, shape)]
-    return any(isinstance(each, ranges.Range) for each in (*sizes, *map(ranges.parsed, bindings.values())))
+    sizes += [ranges.parsed(value) for name, value in bindings.items() if name != ranges.COMPUTED]
+    return any(isinstance(each, ranges.Range) for each in sizes)
 
 
 def parsed(shapes: Mapping[str, Any], bindings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

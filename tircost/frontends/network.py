@@ -41,6 +41,7 @@ class Network(ABC):
     index_limits: Mapping[str, int] = {}
     operators: Collection[str] = ()  # As the network's own format spells them.
     weights: Collection[str] = ()  # The inputs that keep their values in every sample.
+    seed_input: str | None = None  # The input that decides its random numbers.
     extremes: Sequence[Extreme] = tuple(Extreme)  # On which the reference is to be trusted.
     # Whether the reference is only one implementation of a standard, with a `second_opinion`.
     has_quirks = False
@@ -64,6 +65,10 @@ class Network(ABC):
 
     def simplified(self) -> "Network":
         """The same network in a form to try when TVM fails on this one."""
+        return self
+
+    def limited_like(self, mod: Any) -> "Network":
+        """The same network, whose reference refuses data that give a size for which `mod` has no room."""
         return self
 
     def with_fallback_reference(self) -> "Network | None":

@@ -15,6 +15,15 @@ _RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)(?:\s*:\s*(\d+))?")
 
 
 FIXED: Ranges = {}
+# The name under which users bind the sizes that a model computes from its data, and their range if they do not.
+COMPUTED, USUAL_COMPUTED = "computed", Range(1, 2048)
+
+
+def outside_computed(sizes: Range) -> str:
+    return (
+        f"the model computes a size outside {sizes} from these inputs. Compile it for a wider range, "
+        f"as with --bind {COMPUTED}={Range(min(sizes.low, 1), 2 * sizes.high)}."
+    )
 
 
 def tightened(text: str) -> str:

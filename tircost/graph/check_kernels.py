@@ -5,8 +5,13 @@ from typing import Any, NamedTuple
 
 from tvm import te, tirx
 
+from tircost.ir.attributes import IS_SCHEDULED, OP_PATTERN, OPAQUE
 from tircost.ir.expressions import is_constant
 from tircost.ir.loops import each_position, int64, kernel, require, store
+
+CHECK = "tircost.check"
+CLAMP_ATTRIBUTES = {CHECK: True, OP_PATTERN: OPAQUE}
+CHECK_ATTRIBUTES = CLAMP_ATTRIBUTES | {IS_SCHEDULED: True}
 
 
 class IndexBounds(NamedTuple):
@@ -80,6 +85,14 @@ def clamped_indices(indices: te.Tensor, *sizes: Any, bounds: IndexBounds) -> te.
 def checked_nonzero(operand: te.Tensor, message: str) -> te.Tensor:
     def check(element: Any, _position: Any) -> Any:
         require(tirx.NE(element, tirx.const(0, operand.dtype)), "ValueError", message)
+        return element
+
+    return _checked_copy(operand, str(operand.dtype), check)
+
+
+def checked_between(operand: te.Tensor, low: int, high: int, message: str) -> te.Tensor:
+    def check(element: Any, _position: Any) -> Any:
+        require(tirx.all(low <= element, element <= high), "ValueError", message)
         return element
 
     return _checked_copy(operand, str(operand.dtype), check)

@@ -43,7 +43,8 @@ def load_scalars_of_layers(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.
         if operator_name(call) not in _ARITHMETIC or scalars.isdisjoint(call.args):
             return call
         operands = [
-            relax.const(each.value.numpy().reshape(1)) if each in scalars else each for each in call.args
+            relax.const(each.value.numpy().reshape(1), dtype_of(each)) if each in scalars else each
+            for each in call.args
         ]
         result = relax.Call(call.op, operands)
         return result if call.ty.ndim else relax.op.reshape(builder.emit(result), [])

@@ -16,6 +16,9 @@ from tvm import relax, te, tirx
 
 from _tircost_base.errors import TircostError
 from tircost.graph.check_kernels import (
+    CHECK,
+    CHECK_ATTRIBUTES,
+    CLAMP_ATTRIBUTES,
     IndexBounds,
     checked_indices,
     checked_nonzero,
@@ -23,14 +26,10 @@ from tircost.graph.check_kernels import (
     clamped_indices,
 )
 from tircost.graph.ieee import is_strict
-from tircost.ir.attributes import IS_SCHEDULED, OP_PATTERN, OPAQUE
 from tircost.ir.dataflow import bound_value, is_constant_tensor
 from tircost.ir.expressions import dtype_of, intrinsic_name, is_constant, operator_name
 from tircost.ir.rewrite import rewrite_calls
 
-_CHECK = "tircost.check"
-_UNFUSED = {_CHECK: True, OP_PATTERN: OPAQUE}
-_ATTRIBUTES = _UNFUSED | {IS_SCHEDULED: True}
 # Relax defines these as numpy does, so a negative index counts from the end.
 _FROM_THE_END = ("index_tensor", "index_put", "scatter_elements")
 _QUOTIENTS, _REMAINDERS = ("divide", "floor_divide"), ("mod", "floor_mod")
@@ -38,7 +37,7 @@ _QUOTIENTS, _REMAINDERS = ("divide", "floor_divide"), ("mod", "floor_mod")
 
 def is_check(func: tirx.PrimFunc) -> bool:
     """Such a kernel is no task."""
-    return _CHECK in func.attrs
+    return CHECK in func.attrs
 
 
 def _is_integer(value: Any) -> bool:
@@ -73,9 +72,9 @@ class _Checks:
         if constant is not None and _needs_no_check(constant, bounds):
             return indices
         if self._can_raise:
-            compute, attributes = checked_indices, _ATTRIBUTES
+            compute, attributes = checked_indices, CHECK_ATTRIBUTES
         else:
-            compute, attributes = clamped_indices, _UNFUSED
+            compute, attributes = clamped_indices, CLAMP_ATTRIBUTES
         return self._builder.emit_te(
             lambda operand, *sizes: compute(operand, *sizes, bounds=bounds),
             self._as_tensor(indices),
@@ -94,7 +93,7 @@ class _Checks:
             lambda values: checked_nonzero(values, message),
             self._as_tensor(operand),
             primfunc_name_hint="check_nonzero",
-            primfunc_attrs=_ATTRIBUTES,
+            primfunc_attrs=CHECK_ATTRIBUTES,
         )
 
     def _no_wider(self, name: str, data: Any, indices: Any, indexed_axis: int) -> Any:
@@ -106,7 +105,7 @@ class _Checks:
             if is_constant(size) and is_constant(limit):
                 raise TircostError(message)
             if self._can_raise:
-                marks = {"primfunc_name_hint": "check_width", "primfunc_attrs": _ATTRIBUTES}
+                marks = {"primfunc_name_hint": "check_width", "primfunc_attrs": CHECK_ATTRIBUTES}
                 indices = self._builder.emit_te(checked_width, indices, limit, axis, message, **marks)
         return indices
 

@@ -240,7 +240,8 @@ class _AsStored(relax.PyExprMutator):
             return value
         if is_constant_tensor(known := bound_value(self.builder_, value)):
             array = known.value.numpy()
-            return relax.const(np.expand_dims(array, tuple(range(rank - array.ndim))).transpose(axes).copy())
+            array = np.expand_dims(array, tuple(range(rank - array.ndim))).transpose(axes).copy()
+            return relax.const(array, str(array.dtype))
         sizes = [1] * (rank - value.ty.ndim) + (shape_of(value) or [])
         if value.ty.ndim == rank and axes == sorted(axes):
             return value

@@ -32,6 +32,8 @@ MAY_QUANTIZE = "tircost.may_quantize"
 NIBBLE_DOT = "tircost.nibble_dot"
 # Our own. It marks a sum that reads far rows of a matrix side by side, one for each value of the axis that it gives.
 STREAM_AXIS = "tircost.stream_axis"
+# Our own. It marks a kernel that is no task, and gets vector math as a task's variant does.
+VECTOR_MATH = "tircost.vector_math"
 
 
 def is_scheduled(func: tirx.PrimFunc) -> bool:

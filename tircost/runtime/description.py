@@ -21,6 +21,7 @@ class Description:
     target: dict[str, Any]
     inputs: dict[str, tuple[Shape, str]]  # Shapes and types, in the order of the arguments.
     ranges: dict[str, Range]
+    seed_input: str | None  # The input that decides the random numbers.
     outputs: list[str]
     # Whether each output is memory of its own. None for a library that may not be lent its caller's memory.
     own_outputs: list[bool] | None
@@ -75,7 +76,8 @@ def write_description(library: Path, fields: Mapping[str, Any]) -> None:
 
 def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """With the fields that earlier releases did not write, at the values that describe their libraries."""
-    return {"ranges": {}, "own_outputs": None, "kernels": {}, "cpu": None, "digest": None, **stored}
+    absent = dict.fromkeys(["seed_input", "own_outputs", "cpu", "digest"])
+    return {"ranges": {}, "kernels": {}, **absent, **stored}
 
 
 def _parsed(fields: Mapping[str, Any]) -> Description:
@@ -83,6 +85,7 @@ def _parsed(fields: Mapping[str, Any]) -> Description:
         target=dict(fields["target"]),
         inputs={each["name"]: (tuple(each["shape"]), each["dtype"]) for each in fields["inputs"]},
         ranges={name: Range(*ends) for name, ends in fields["ranges"].items()},
+        seed_input=fields["seed_input"],
         outputs=list(fields["outputs"]),
         own_outputs=fields["own_outputs"],
         kernels=dict(fields["kernels"]),

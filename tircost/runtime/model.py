@@ -1,6 +1,7 @@
 """A compiled network, ready to be called from any thread."""
 
 import os
+import secrets
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -128,6 +129,8 @@ class CompiledModel:
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, np.ndarray]:
         given = {**inputs, **named} if inputs and named else inputs or named
+        if (seed := self._description.seed_input) and seed not in given:
+            given = {**given, seed: np.array(secrets.randbits(63), "int64")}
         if given.keys() != self.inputs.keys():
             raise TircostError(f"the inputs are {', '.join(self.inputs)}, not {', '.join(given) or 'none'}.")
         try:

@@ -4,6 +4,7 @@ A node takes the first of these that fits: our own conversion in `operators/`, t
 its operator, or one of the few conversions of TVM's that the differential test vouches for.
 """
 
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
@@ -17,12 +18,20 @@ from tvm import relax
 from _tircost_base.errors import TircostError
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.control_flow import Body, expressions
-from tircost.frontends.operators.data_sizes import alike_but_along, broadcastable, with_a_shape
+from tircost.frontends.operators.data_sizes import (
+    alike_but_along,
+    broadcastable,
+    computed_range,
+    with_a_shape,
+)
 from tircost.frontends.operators.graph import Graph, NotStatic, Unsupported
+from tircost.frontends.operators.shapes import as_whole_numbers
 from tircost.frontends.operators.table import ONNX, Casts, Operator
 from tircost.frontends.operators.tensor import DTYPES, Tensor, constant, emit
+from tircost.frontends.ranges import USUAL_COMPUTED, Range, Ranges, Shape
+from tircost.graph.dynamic_shapes.ranges import COMPUTED_SIZE, with_ranges
 from tircost.ir.expressions import HALVES
-from tircost.runtime.sizes import Ranges, Shape
+from tircost.ir.walk import variables_in
 from tircost.text import first_line
 
 Values = MutableMapping[str, Any]  # A tensor, a sequence as a tuple, or None for an empty optional.
@@ -32,6 +41,9 @@ _BROADCASTING = ("And", "Or", "Xor", "Where")  # Beside the pointwise operators.
 _LEFT_TO_TVM = ("MaxRoiPool", "RoiAlign", "Unique")
 # Ours need a constant for a shape or a count. TVM's take one that is computed as the network runs.
 _DYNAMIC_IN_TVM = ("Range", "Reshape", "Slice", "Tile")
+# Unless their sizes have ranges, these have no schedule, and take many times as long as onnxruntime's.
+_CONTRACTIONS = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN")
+COMPUTED_AT = "tircost.computed_at"  # On `main`: the outputs of the `Range` nodes whose lengths have a range.
 
 
 def _domain(name: str) -> str:
@@ -124,8 +136,16 @@ def _convert_with_tvm(node: NodeProto, inputs: Sequence[Any], opset: int) -> lis
     return [with_a_shape(relax.TupleGetItem(result, at)) for at in range(len(result.ty.fields))]
 
 
+def _has_computed_ends(start: Tensor, end: Tensor, step: Tensor) -> bool:
+    return (start.known is None or end.known is None) and step.known is not None and not step.has_sizes
+
+
 class _Skipped(Exception):
     """A node reads what a refused one would have made."""
+
+
+class _NeedsRange(Exception):
+    """Its arguments are the outputs of `Range` nodes whose lengths the data decides."""
 
 
 def _value(values: Values, name: str) -> Any:
@@ -144,8 +164,24 @@ def _refusal(node: NodeProto, cause: str, others: int = 0) -> str:
 
 
 class _Converter:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, limits: Ranges) -> None:
+        """`limits` has ranges for the lengths of some `Range` nodes, by their outputs."""
         self._functions = {(_domain(each.domain), each.name): each for each in model.functions}
+        self._outermost = {each.SerializeToString() for each in model.graph.node if each.op_type == "Range"}
+        self._limits, self._unlimited = limits, dict[Any, str]()
+
+    def _computed_range(self, node: NodeProto, start: Tensor, end: Tensor, step: Tensor) -> Tensor:
+        if node.SerializeToString() not in self._outermost:
+            return computed_range(start, end, step)
+        result = computed_range(start, end, step, self._limits.get(node.output[0]))
+        if node.output[0] not in self._limits:
+            self._unlimited[result.shape[0]] = node.output[0]
+        return result
+
+    def _require_ranges(self, inputs: list[Any]) -> None:
+        sizes = [size for each in inputs if isinstance(each, Tensor) for size in each.shape]
+        if unlimited := variables_in(list(map(graph.expression, sizes))) & self._unlimited.keys():
+            raise _NeedsRange(*map(self._unlimited.get, unlimited))
 
     def _schema(self, node: NodeProto, opsets: Mapping[str, int]) -> Any:
         """None unless the standard defines the node's operator as a function."""
@@ -179,12 +215,14 @@ class _Converter:
                 continue
             except Unsupported as error:
                 refused.setdefault((node.op_type, str(error)), []).append(node)
+        if refused and self._unlimited:  # More can be proved of a size that has a range.
+            raise _NeedsRange(*self._unlimited.values())
         return [_refusal(each[0], cause, len(each) - 1) for (_, cause), each in refused.items()]
 
     def _convert_into(self, values: Values, node: NodeProto, opsets: Mapping[str, int]) -> None:
         try:
             results = self._convert(node, values, opsets)
-        except (MemoryError, _Skipped):
+        except (MemoryError, _Skipped, _NeedsRange):
             raise
         except Exception as error:  # TVM refuses an operator's arguments with errors of many types.
             raise Unsupported(first_line(error).rstrip(".")) from error
@@ -221,6 +259,10 @@ class _Converter:
         if name == "RoiAlign" and any(each.s == b"max" for each in node.attribute):
             # TVM's takes the maximum of other values than the standard's.
             raise Unsupported("its mode is max")
+        if self._unlimited and _CONTRACTIONS.search(name):
+            self._require_ranges(inputs)
+        if name == "Range" and _has_computed_ends(*as_whole_numbers(inputs)):
+            return [self._computed_range(node, *inputs)]
         if name in _LEFT_TO_TVM:
             return _convert_with_tvm(node, inputs, opset)
         if name not in ONNX:
@@ -289,14 +331,14 @@ def _unknown_operators(names: Iterable[str]) -> list[str]:
     return found
 
 
-def from_onnx(
+def _converted(
     model: onnx.ModelProto,
     inputs: Mapping[str, tuple[Shape, Any]],
     ranges: Ranges,
-    weights: Mapping[str, Any] = {},
+    weights: Mapping[str, Any],
+    limits: Ranges,
 ) -> tvm.IRModule:
-    """`inputs` has the shape and the type of each of the graph's inputs, and `weights` further initializers."""
-    converter, opsets, relax_graph = _Converter(model), _opsets(model.opset_import), Graph(ranges)
+    converter, opsets, relax_graph = _Converter(model, limits), _opsets(model.opset_import), Graph(ranges)
     causes = _unknown_operators(converter.unknown(model.graph.node, opsets))
     usable = {name: each for name, each in inputs.items() if str(each[1]) in DTYPES}
     for name in (name for name in inputs if name not in usable):
@@ -314,3 +356,28 @@ def from_onnx(
     except _Skipped as error:
         raise TircostError(f"the output {error} needs a value that no earlier node makes.") from None
     return relax_graph.module()
+
+
+def from_onnx(
+    model: onnx.ModelProto,
+    inputs: Mapping[str, tuple[Shape, Any]],
+    ranges: Ranges,
+    weights: Mapping[str, Any] = {},
+    computed: Range = USUAL_COMPUTED,
+) -> tvm.IRModule:
+    """`inputs` has the shape and the type of each of the graph's inputs, and `weights` further initializers.
+
+    A length that the data decides gets the range `computed` if a contraction runs along it, or if that may
+    spare a refusal.
+    """
+    limits: dict[str, Range] = {}
+    while True:
+        try:
+            mod = _converted(model, inputs, ranges, weights, limits)
+            break
+        except _NeedsRange as needed:
+            limits |= dict.fromkeys(needed.args, computed)
+    if not limits:
+        return mod
+    mod["main"] = mod["main"].with_attr(COMPUTED_AT, list(limits))
+    return with_ranges(mod, {COMPUTED_SIZE: computed})

@@ -18,9 +18,9 @@ from _tircost_base.errors import TircostError
 from _tircost_base.files import scratch_folder
 from tircost.frontends.input_shapes import UNNAMED, resolve_shapes
 from tircost.frontends.network import Arrays, Extreme, Network, latency
-from tircost.frontends.onnx import external_weights, inline_weights, probes
-from tircost.frontends.onnx.converter import from_onnx
-from tircost.frontends.ranges import FIXED, Ranges, Shape
+from tircost.frontends.onnx import external_weights, inline_weights, probes, random_numbers
+from tircost.frontends.onnx.converter import COMPUTED_AT, from_onnx
+from tircost.frontends.ranges import COMPUTED, FIXED, USUAL_COMPUTED, Range, Ranges, Shape
 from tircost.text import first_line
 
 _QUANTIZED = re.compile("Quantize|QLinear|QGemm|QAttention|Integer|NBits")
@@ -133,9 +133,11 @@ def _with_float_activations(model: onnx.ModelProto) -> onnx.ModelProto:
 class Onnx(Network):
     reference, has_quirks, knows_what_is_undefined = "onnxruntime", True, True
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, ranges: Ranges = FIXED) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, folder: Path, ranges: Ranges = FIXED, computed: Range = USUAL_COMPUTED
+    ) -> None:
         self._model, self._folder = model, folder  # External weights are in the folder.
-        self.ranges = ranges
+        self.ranges, self._computed = ranges, computed
         self._runners: dict[int, Runner] = {}  # By their threads.
         self.inputs = {
             name: (
@@ -148,6 +150,11 @@ class Onnx(Network):
         self.operators = {node.op_type for node in model.graph.node}
         limits = {name: _index_limit(model.graph, name) for name in self.inputs}
         self.index_limits = {name: int(limit) for name, limit in limits.items() if 0 < limit < math.inf}
+
+    def _with_model(self, model: onnx.ModelProto) -> "Onnx":
+        network = Onnx(model, self._folder, self.ranges, self._computed)
+        network.seed_input = self.seed_input
+        return network
 
     def _session(
         self, cores: int, level: str = "ENABLE_ALL", written: Path | None = None, is_exact: bool = True
@@ -198,7 +205,7 @@ class Onnx(Network):
 
     def _probe(self, model: onnx.ModelProto) -> Runner:
         """Runs a changed model as it is written, with no optimization."""
-        probe = Onnx(model, self._folder, self.ranges)
+        probe = self._with_model(model)
         return (
             probe._by_definition() if self.reference == _FALLBACK else probe._by_onnxruntime(1, "DISABLE_ALL")
         )
@@ -208,17 +215,21 @@ class Onnx(Network):
 
     def to_relax(self) -> Any:
         model, weights = external_weights.mapped(self._model, self._folder)
-        return from_onnx(model, self.inputs, self.ranges, weights)
+        return from_onnx(model, self.inputs, self.ranges, weights, self._computed)
 
     def simplified(self) -> "Onnx":
         """Once onnxruntime has worked out what depends only on shapes and constants."""
         with scratch_folder() as scratch:
             self._session(1, "ENABLE_BASIC", scratch / "folded.onnx")
-            return Onnx(onnx.load(scratch / "folded.onnx"), self._folder, self.ranges)
+            return self._with_model(onnx.load(scratch / "folded.onnx"))
+
+    def limited_like(self, mod: Any) -> "Onnx":
+        places = list(map(str, mod["main"].attrs.get(COMPUTED_AT, ())))
+        return self._with_model(probes.limited(self._model, places, self._computed)) if places else self
 
     def with_fallback_reference(self) -> "Onnx":
         """onnxruntime lacks kernels for some operators and types, and its Python takes only numpy's own types."""
-        network = Onnx(self._model, self._folder, self.ranges)
+        network = self._with_model(self._model)
         network.reference, network.extremes = _FALLBACK, (Extreme.POSITIVE, Extreme.TINY)
         return network
 
@@ -275,7 +286,7 @@ class Onnx(Network):
                 makers |= {name: f"{label}, which makes {name}" for name in node.output if name}
         model.graph.ClearField("output")
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in makers)
-        return Onnx(model, self._folder, self.ranges), makers
+        return self._with_model(model), makers
 
 
 def _weights_folder(model: onnx.ModelProto, path: Path) -> Path:
@@ -300,5 +311,11 @@ def load(
     source: Any, shapes: Mapping[str, Sequence[Any]], bindings: Mapping[str, Any], scratch: Path | None = None
 ) -> Onnx:
     model, folder = read(Path(source).expanduser(), scratch)
-    ranges = fix_shapes(model, shapes, bindings)
-    return Onnx(model, folder, ranges)
+    seed, bindings = random_numbers.add_seed(model), dict(bindings)
+    is_taken = any(COMPUTED in _declared(each) for each in inputs_of(model).values())
+    computed = USUAL_COMPUTED if is_taken else bindings.pop(COMPUTED, USUAL_COMPUTED)
+    if not isinstance(computed, Range) or computed.step > 1:
+        raise TircostError(f"{COMPUTED} must be a range with no step, such as {USUAL_COMPUTED}.")
+    network = Onnx(model, folder, fix_shapes(model, shapes, bindings), computed)
+    network.seed_input = seed
+    return network

@@ -1,13 +1,15 @@
 """Changed copies of an ONNX model, which show whether a difference from the reference is a fault."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from tircost.frontends.network import Arrays, nudge_for
+from tircost.frontends.onnx.editing import Nodes, replace_nodes, types_of
+from tircost.frontends.ranges import Range, outside_computed
 
 _FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -30,12 +32,6 @@ _ORDERING = {
 _FINITE_ONLY = {"QuantizeLinear", "DynamicQuantizeLinear", "GridSample", "Resize", "Mod", "RoiAlign"}
 _SCATTERS = {"ScatterElements", "ScatterND"}
 _WATCHED = _ORDERING | _FINITE_ONLY | _SCATTERS | {"Cast", "CastLike", "Pow", "BitShift"}
-
-
-def _types(model: onnx.ModelProto) -> dict[str, int]:
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    return {each.name: each.type.tensor_type.elem_type for each in values}
 
 
 def _nudge(source: str, result: str, kind: int, seed: int, is_rounded: bool) -> list[onnx.NodeProto]:
@@ -62,7 +58,7 @@ def nudged(model: onnx.ModelProto, seed: int, is_rounded: bool = False) -> onnx.
     Noise before a sum shows what cancels in it. An exact operator gets none, so `ceil(x / 7)` and the
     ArgMax of an input stay as they are, and no difference in them is excused.
     """
-    model, types = copy.deepcopy(model), _types(model)
+    model, types = copy.deepcopy(model), types_of(model)
     floats = {name for name, kind in types.items() if kind in (_FLOAT, _DOUBLE, *_HALVES)}
     floats -= {each.name for each in model.graph.initializer}
     terms = {name for node in model.graph.node if node.op_type in ("Add", "Sub") for name in node.input}
@@ -85,6 +81,40 @@ def nudged(model: onnx.ModelProto, seed: int, is_rounded: bool = False) -> onnx.
     nodes = copy.deepcopy(nodes)
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)
+    return model
+
+
+def _checked_range(node: onnx.NodeProto, sizes: Range, kind: int) -> list[onnx.NodeProto]:
+    """The `Range` waits for a look into a table that has a zero for each length which it may have."""
+    nodes = Nodes(f"{node.output[0]}/limits")
+    refusal = f"{node.output[0]}: {outside_computed(sizes)}"  # An error quotes its node's name.
+    start, end, step = (nodes.add("Cast", each, to=_DOUBLE) for each in node.input)
+    length = nodes.add("Ceil", nodes.add("Div", nodes.add("Sub", end, start), step))
+    beyond = nodes.constant(sizes.high + 1, "float64")
+    length = nodes.add("Max", length, nodes.constant(0, "float64"))
+    place = nodes.add("Where", nodes.with_number("Less", length, sizes.low, "float64"), beyond, length)
+    table = nodes.constant(np.zeros(sizes.high + 1), "int32")
+    zero = nodes.add("Gather", table, nodes.add("Cast", place, to=onnx.TensorProto.INT64), name=refusal)
+    first = nodes.add("Add", node.input[0], nodes.add("Cast", zero, to=kind))
+    return [*nodes.written, helper.make_node("Range", [first, *node.input[1:]], node.output, node.name)]
+
+
+def limited(model: onnx.ModelProto, places: Collection[str], sizes: Range) -> onnx.ModelProto:
+    """The model fails where a `Range` that makes one of these values would have a length outside `sizes`.
+
+    On made-up inputs it might otherwise fill the memory, or give an output that the library is not meant to.
+    """
+    model, types = copy.deepcopy(model), types_of(model)
+
+    def checked(node: onnx.NodeProto, _: int) -> list[onnx.NodeProto]:
+        is_limited = node.output[0] in places
+        return (
+            _checked_range(node, sizes, next(filter(None, map(types.get, node.input))))
+            if is_limited
+            else [node]
+        )
+
+    replace_nodes(model, checked)
     return model
 
 

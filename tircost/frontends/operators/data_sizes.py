@@ -11,13 +11,28 @@ from tircost.frontends.operators.arithmetic import maximum
 from tircost.frontends.operators.graph import Size, Unsupported
 from tircost.frontends.operators.reductions import largest
 from tircost.frontends.operators.shapes import arange
-from tircost.frontends.operators.tensor import Tensor, emit, number, scalar, vector, where
+from tircost.frontends.operators.tensor import (
+    Tensor,
+    constant,
+    elementwise,
+    emit,
+    number,
+    scalar,
+    vector,
+    where,
+)
+from tircost.frontends.ranges import Range, outside_computed
+from tircost.graph.check_kernels import CHECK_ATTRIBUTES, checked_between
+from tircost.graph.dynamic_shapes.ranges import COMPUTED_SIZE
+from tircost.ir.attributes import HOST_ONLY
 from tircost.ir.walk import nodes
 
+_ANY = Range(0, tvm.sym.ConstIntBound.POS_INF)
 
-def _new_size() -> Size:
-    size = tirx.Var("size", "int64")
-    graph.current().analyzer.update(size, tvm.sym.ConstIntBound(0, tvm.sym.ConstIntBound.POS_INF))
+
+def _new_size(sizes: Range = _ANY) -> Size:
+    size = tirx.Var("size" if sizes is _ANY else COMPUTED_SIZE, "int64")
+    graph.current().analyzer.update(size, tvm.sym.ConstIntBound(sizes.low, sizes.high))
     return size
 
 
@@ -45,15 +60,34 @@ def with_a_shape(value: Any) -> Tensor:
     return emit(value)
 
 
-def as_size(count: Tensor) -> Size:
-    """The one element of a tensor, or 0 if that is negative."""
+def _within(count: Any, sizes: Range) -> Any:
+    """The call fails unless it is one of the sizes."""
+    marks = {"primfunc_name_hint": "check_size", "primfunc_attrs": CHECK_ATTRIBUTES | {HOST_ONLY: "Range"}}
+    return graph.current().builder.emit_te(
+        lambda values: checked_between(values, sizes.low, sizes.high, outside_computed(sizes)), count, **marks
+    )
+
+
+def as_size(count: Tensor, sizes: Range = _ANY) -> Size:
+    """The one element of a tensor, or 0 if that is negative. Kernels are tuned only for one with a range."""
     if count.known is not None:
         return number(count)
-    builder, size = graph.current().builder, _new_size()
+    builder, size = graph.current().builder, _new_size(sizes)
     values = maximum(count.astype("int64").reshape([1]), 0).expr
+    values = values if sizes is _ANY else _within(values, sizes)
     shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", values, ty_args=relax.ShapeType(ndim=1))
     _matched(builder.emit(shape), relax.ShapeType([size]))
     return size
+
+
+def computed_range(start: Tensor, end: Tensor, step: Tensor, sizes: Range | None = None) -> Tensor:
+    """ONNX's `Range`, from ends that are data."""
+    if number(step) == 0:
+        raise Unsupported("its step is zero")
+    start, end, step = (each.reshape([]) for each in (start, end, step))
+    steps = (end.astype("float64") - start.astype("float64")) / step.astype("float64")
+    places = arange(as_size(elementwise(relax.op.ceil, [steps]), sizes or _ANY)).astype(start.widened().dtype)
+    return (places * step.widened() + start.widened()).astype(start.dtype)
 
 
 def places_of_nonzeros(x: Tensor) -> Tensor:
@@ -73,10 +107,29 @@ def _are_in_doubt(sizes: Sequence[Size]) -> bool:
     return any(map(_is_from_data, sizes)) and not all(graph.same(each, sizes[0]) for each in sizes)
 
 
-def _stretched(x: Tensor, axis: int, length: Size) -> Tensor:
-    """The call fails if the axis is shorter, unless it has one element."""
-    step = scalar(x.shape[axis], "int64").not_equal(1).astype("int64")
-    return emit(relax.op.take(x.expr, (arange(length) * step).expr, x.axis(axis)))
+def _with_length(x: Tensor, axis: int, length: Size, may_stretch: bool = False) -> Tensor:
+    """The call fails unless the axis has that length, or one element that it `may_stretch`.
+
+    It is a copy. After a `match_cast` of `min(m, n)` to `n`, TVM would substitute the one for the other without end.
+    """
+    if graph.same(x.shape[axis], length):
+        return x
+    own = scalar(x.shape[axis], "int64")
+    is_stretched = own.equal(1) & may_stretch
+    fits = is_stretched | own.equal(scalar(length, "int64"))
+    zero = emit(relax.op.take(constant([0]).expr, (~fits).astype("int64").expr, 0))  # It fails on a misfit.
+    places = arange(length) * (~is_stretched).astype("int64") + zero
+    return emit(relax.op.take(x.expr, places.expr, x.axis(axis)))
+
+
+def _common_length(sizes: Sequence[Size]) -> Size:
+    """One that is never 1 decides. It is best if it has a range, as that of a tensor beside its mask does."""
+    for size in sizes:
+        if not _is_from_data(size) and graph.always(size > 1):
+            return size
+    counts = vector(sizes)
+    longest = largest(where(counts.equal(1), -1, counts), [0])
+    return as_size(where(longest < 0, 1, longest))
 
 
 def broadcastable(operands: Sequence[Any]) -> list[Any]:
@@ -90,20 +143,21 @@ def broadcastable(operands: Sequence[Any]) -> list[Any]:
         sizes = [operands[at].shape[axis] for at in own]
         if not _are_in_doubt(sizes):
             continue
-        counts = vector(sizes)
-        longest = largest(where(counts.equal(1), -1, counts), [0])
-        length = as_size(where(longest < 0, 1, longest))
+        length = _common_length(sizes)
         for at in own:
-            operands[at] = _stretched(operands[at], axis, length)
+            operands[at] = _with_length(operands[at], axis, length, may_stretch=True)
     return operands
 
 
+def expecting(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """With these sizes in place of its own, where only the data can tell that they are equal. Else the call fails."""
+    for axis, sizes in enumerate(zip(shape, x.shape, strict=True) if len(shape) == x.ndim else ()):
+        if _are_in_doubt(sizes):
+            x = _with_length(x, axis, shape[axis])
+    return x
+
+
 def alike_but_along(parts: Sequence[Tensor], axis: int) -> list[Tensor]:
-    """The parts, with the first one's sizes along the other axes. The call fails if they have others."""
-    first, found = parts[0], []
-    for part in parts:
-        shape = [part.shape[at] if at == first.axis(axis) else size for at, size in enumerate(first.shape)]
-        if any(map(_are_in_doubt, zip(shape, part.shape, strict=True))):
-            part = emit(_matched(part.expr, relax.TensorType(graph.shape_expression(shape), part.dtype)))
-        found.append(part)
-    return found
+    """The parts, with the first one's sizes along the other axes."""
+    first, along = parts[0].shape, parts[0].axis(axis)
+    return [expecting(each, [*first[:along], each.shape[along], *first[along + 1 :]]) for each in parts]

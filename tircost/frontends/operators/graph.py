@@ -10,8 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from tircost.frontends.operators.size_values import linear_form
 from tircost.graph.ieee import STRICT
-from tircost.ir.expressions import DIVISIONS, constant_or
+from tircost.ir.expressions import DIVISIONS, constant_or, is_constant
 from tircost.ir.walk import contains
 from tircost.runtime.sizes import Ranges, Shape, value_of
 
@@ -98,6 +99,11 @@ def simplified(size: Size) -> Size:
         size = size.asobject()
     if tvm.ir.is_prim_expr(size) and not isinstance(size, tirx.IntImm):
         size = current().analyzer.simplify(size)
+        if (
+            contains(size, (tirx.Min, tirx.Max))
+            and (form := linear_form(size, current().analyzer)) is not None
+        ):
+            size = form
     return int(size) if isinstance(size, tirx.IntImm | int | np.integer | np.bool_) else size
 
 
@@ -132,7 +138,11 @@ def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal all over their ranges."""
     if is_static(a, b):
         return bool(a == b)
-    return bool(current().analyzer.can_prove_equal(expression(a), expression(b)))
+    analyzer, a, b = current().analyzer, expression(a), expression(b)
+    if analyzer.can_prove_equal(a, b):
+        return True
+    multiplies = all(contains(each, tirx.Mul, lambda product: not is_constant(product.b)) for each in (a, b))
+    return multiplies and linear_form(tirx.EQ(a, b), analyzer) == 1
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:

@@ -9,7 +9,7 @@ from tvm import relax
 
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.arithmetic import remainder
-from tircost.frontends.operators.data_sizes import as_size, places_of_nonzeros
+from tircost.frontends.operators.data_sizes import as_size, expecting, places_of_nonzeros
 from tircost.frontends.operators.graph import NotStatic, Size, Unsupported
 from tircost.frontends.operators.low_bit import LowBitMatrix
 from tircost.frontends.operators.shapes import arange, cut, positions, select, squeeze, stack
@@ -128,6 +128,7 @@ def put_points(x: Tensor, points: Tensor, updates: Tensor, reduction: str = "non
 @movement("ScatterND")
 def scatter_nd(x: Tensor, points: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     (depth,) = graph.static(points.shape[-1:])
+    updates = expecting(updates, [*points.shape[:-1], *x.shape[depth:]])
     return put_points(x, from_the_end(points, vector(x.shape[:depth])), updates, reduction)
 
 

@@ -1,26 +1,29 @@
-"""ONNX's recurrent layers, unrolled. Every step calls the same kernels, so a long sequence adds none to tune."""
+"""ONNX's recurrent layers. A sequence of a fixed length is unrolled, and others are a loop in one kernel.
+
+Every unrolled step calls the same kernels, so a long sequence adds none to tune.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tircost.frontends.operators import activations, arithmetic, graph
+from tircost.frontends.operators import activations, arithmetic, graph, recurrence
 from tircost.frontends.operators.graph import Size, Unsupported
 from tircost.frontends.operators.indexing import at_most, take
 from tircost.frontends.operators.linear import product, transposed
 from tircost.frontends.operators.quantization import dynamic_matmul
+from tircost.frontends.operators.recurrence import Step
 from tircost.frontends.operators.shapes import concatenate, cut, pad, select, stack
 from tircost.frontends.operators.table import operator
 from tircost.frontends.operators.tensor import Tensor, constant, vector, where
 
 MOST_STEPS = 1024
 _JOINED_AT_ONCE = 8  # A concatenation tests each of its parts for each element.
-Activation = Callable[[Tensor], Tensor]
-Multiplier = Callable[[Tensor], Tensor]  # By the weights of one direction.
-# From a step's input products and the states to the new states, of which the first is the output.
-Cell = Callable[[Tensor, list[Tensor]], list[Tensor]]
+Activation = Callable[[Any], Any]
+# From a direction's activations and a step to the new states, of which the first is the output.
+Cell = Callable[[Sequence[Activation], Step], list[Any]]
 
 
 def _most_steps(count: Size) -> int:
@@ -45,20 +48,59 @@ def stacked(steps: Sequence[Tensor], axis: int) -> Tensor:
     return parts[0].moveaxis(0, axis)
 
 
+def _parts(x: Tensor, count: int) -> list[Tensor]:
+    size = x.shape[-1] // count
+    return [cut(x, -1, at * size, (at + 1) * size) for at in range(count)]
+
+
+class _Activation(NamedTuple):
+    name: str
+    settings: dict[str, float]
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return activations.by_name(self.name, **self.settings)(x)
+        return recurrence.ACTIVATIONS[self.name](x, **self.settings)
+
+
 def _named_activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[Activation]:
+) -> list[_Activation]:
     """Each takes the next value of the settings that it has."""
     left, found = {"alpha": list(alphas), "beta": list(betas)}, []
     for name in names:
         settings = {each: left[each].pop(0) for each in activations.settings_of(name) if left.get(each)}
-        found.append(activations.by_name(name, **settings))
+        found.append(_Activation(name.lower(), settings))
     return found
 
 
-def _multipliers(weights: Tensor) -> list[Multiplier]:
-    matrices = [transposed(select(weights, 0, at)) for at in range(weights.shape[0])]
-    return [partial(product, b=each) for each in matrices]
+class _Weights(NamedTuple):
+    """Of one direction. The matrices have a column for each gate and hidden unit."""
+
+    of_input: Tensor
+    of_state: Tensor
+    bias: Tensor | None
+    settings: Sequence[Tensor] = ()
+    quantization: Sequence[Sequence[Tensor]] = ()  # The scale and the zero point of each matrix.
+
+    def product(self, x: Tensor, matrix: Tensor, which: int) -> Tensor:
+        return (
+            dynamic_matmul(x, matrix, *self.quantization[which]) if self.quantization else product(x, matrix)
+        )
+
+    def given(self, x: Tensor) -> Tensor:
+        products = self.product(x, self.of_input, 0)
+        return products if self.bias is None else products + self.bias
+
+
+class _UnrolledStep(NamedTuple):
+    given: Sequence[Tensor]
+    states: Sequence[Tensor]
+    settings: Sequence[Tensor]
+    recalled: Callable[[Tensor, range], Sequence[Tensor]]
+
+    def kept(self, value: Tensor) -> Tensor:
+        return value
 
 
 class _Layer:
@@ -89,42 +131,79 @@ class _Layer:
         self._activations = _named_activations(names, activation_alpha, activation_beta)
         self._count = len(usual)
 
-    def activations(self, direction: int) -> list[Activation]:
-        return self._activations[direction * self._count :][: self._count]
+    def clipped(self, x: Any) -> Any:
+        if self._clip is None:
+            return x
+        return (arithmetic.clip if isinstance(x, Tensor) else recurrence.clipped)(x, -self._clip, self._clip)
 
-    def clipped(self, x: Tensor) -> Tensor:
-        return x if self._clip is None else arithmetic.clip(x, -self._clip, self._clip)
+    def _is_a_loop(self, weights: _Weights) -> bool:
+        count = self._x.shape[0]
+        has_elements = all(each.name in recurrence.ACTIVATIONS for each in self._activations)
+        is_possible = has_elements and self._x.dtype == "float32" and not weights.quantization
+        return is_possible and not (graph.is_static(count) and count <= MOST_STEPS)
 
     def run(
-        self,
-        multipliers: Sequence[Multiplier],
-        hidden_size: int,
-        bias_of: Callable[[int], Tensor | None],
-        cell_of: Callable[[int], Cell],
-        initial: Sequence[Tensor | None],
+        self, cell: Cell, weights_of: Callable[[int], _Weights], initial: Sequence[Tensor | None]
     ) -> list[Tensor]:
-        """Each step's output, and then each last state. A length that varies is padded to its most."""
-        count = self._x.shape[0]
-        x = pad(self._x, [(0, graph.simplified(_most_steps(count) - count)), (0, 0), (0, 0)])
-        zeros, along = x.like(0).broadcast_to([x.shape[1], hidden_size]), int(self._batch_first)
-        results = []
+        """Each step's output, and then each last state.
+
+        Beyond a sequence's length its states stay as they are, and its output is zero.
+        """
+        along, results = int(self._batch_first), []
         for direction, is_backward in enumerate(self._backward):
-            products, bias = multipliers[direction](x), bias_of(direction)
-            steps = steps_of(products if bias is None else products + bias, 0)
+            weights, own = weights_of(direction), self._activations[direction * self._count :][: self._count]
+            zeros = self._x.like(0).broadcast_to([self._x.shape[1], weights.of_state.shape[0]])
             states = [zeros if each is None else select(each, along, direction) for each in initial]
-            results.append(self._unrolled(cell_of(direction), steps, states, is_backward))
-        outputs, *lasts = zip(*results, strict=True)
-        sequence = cut(stack(outputs, 1), 0, 0, count)
-        sequence = sequence.moveaxis(2, 0) if self._batch_first else sequence
-        return [sequence, *(stack(each, along) for each in lasts)]
+            steps = self._looped if self._is_a_loop(weights) else self._unrolled
+            outputs, states = steps(partial(cell, own), weights, states, is_backward)
+            if self._lengths is not None:
+                states = [where(self._lengths.reshape([-1, 1]) > 0, each, 0) for each in states]
+            results.append([outputs, *states])
+        sequences, *lasts = zip(*results, strict=True)
+        sequence = stack(sequences, 1)
+        return [
+            sequence.moveaxis(2, 0) if self._batch_first else sequence,
+            *(stack(each, along) for each in lasts),
+        ]
+
+    def _looped(
+        self, cell: recurrence.Cell, weights: _Weights, states: list[Tensor], is_backward: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        (count, batch, _), size = self._x.shape, weights.of_state.shape[0]
+
+        def widened(x: Tensor) -> Tensor:
+            return recurrence.in_whole_panels(x.reshape([*x.shape[:-1], -1, size])).reshape(
+                [*x.shape[:-1], -1]
+            )
+
+        bias = None if weights.bias is None else widened(weights.bias)
+        outputs, lasts = recurrence.looped(
+            cell,
+            weights._replace(of_input=widened(weights.of_input), bias=bias).given(self._x),
+            weights.of_state.reshape([size, -1, size]),
+            stack(weights.settings or [self._x.like(0).broadcast_to([size])], 0),
+            stack(states, 0),
+            (vector([count]) if self._lengths is None else self._lengths).broadcast_to([batch]),
+            is_backward,
+        )
+        return outputs, [select(lasts, 0, at) for at in range(len(states))]
 
     def _unrolled(
-        self, cell: Cell, steps: list[Tensor], states: list[Tensor], is_backward: bool
-    ) -> list[Tensor]:
-        """Beyond a sequence's length its states stay as they are, and its output is zero."""
+        self, cell: recurrence.Cell, weights: _Weights, states: list[Tensor], is_backward: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A length that varies is padded to its most."""
+        count, size = self._x.shape[0], weights.of_state.shape[0]
+        x = pad(self._x, [(0, graph.simplified(_most_steps(count) - count)), (0, 0), (0, 0)])
+        steps = steps_of(weights.given(x), 0)
+        matrix_of = cache(lambda gates: cut(weights.of_state, 1, gates.start * size, gates.stop * size))
+
+        def recalled(value: Tensor, gates: range) -> list[Tensor]:
+            return _parts(weights.product(value, matrix_of(gates), 1), len(gates))
+
         outputs, order = {}, range(len(steps))
         for at in reversed(order) if is_backward else order:
-            new = cell(steps[at], states)
+            given = _parts(steps[at], steps[at].shape[-1] // size)
+            new = cell(_UnrolledStep(given, states, weights.settings, recalled))
             outputs[at] = new[0]
             if self._lengths is not None:
                 is_inside = self._lengths.reshape([-1, 1]) > constant(
@@ -133,21 +212,16 @@ class _Layer:
                 outputs[at] = where(is_inside, new[0], 0)
                 new = [where(is_inside, *pair) for pair in zip(new, states, strict=True)]
             states = new
-        if self._lengths is not None:
-            states = [where(self._lengths.reshape([-1, 1]) > 0, each, 0) for each in states]
-        return [stacked([outputs[at] for at in order], 0), *states]
+        return cut(stacked([outputs[at] for at in order], 0), 0, 0, count), states
 
 
-def _gates(x: Tensor, count: int) -> list[Tensor]:
-    size = x.shape[-1] // count
-    return [cut(x, -1, at * size, (at + 1) * size) for at in range(count)]
+def _matrices(weights: Tensor, recurrent: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    return transposed(select(weights, 0, direction)), transposed(select(recurrent, 0, direction))
 
 
-def _summed_bias(biases: Tensor | None) -> Callable[[int], Tensor | None]:
+def _summed_bias(biases: Tensor | None, direction: int) -> Tensor | None:
     """ONNX has one for the input and one for the state."""
-    return lambda direction: (
-        None if biases is None else arithmetic.total(*_gates(select(biases, 0, direction), 2))
-    )
+    return None if biases is None else arithmetic.total(*_parts(select(biases, 0, direction), 2))
 
 
 @operator("RNN")
@@ -162,11 +236,12 @@ def rnn(
 ) -> list[Tensor]:
     layer = _Layer(x, lengths, ["tanh"], **options)
 
-    def cell_of(direction: int) -> Cell:
-        (activation,), own = layer.activations(direction), transposed(select(recurrent, 0, direction))
-        return lambda step, states: [activation(layer.clipped(product(states[0], own) + step))]
+    def cell(activations: Sequence[Activation], step: Step) -> list[Any]:
+        return [activations[0](layer.clipped(step.recalled(step.states[0], range(1))[0] + step.given[0]))]
 
-    return layer.run(_multipliers(weights), recurrent.shape[2], _summed_bias(biases), cell_of, [first])
+    return layer.run(
+        cell, lambda at: _Weights(*_matrices(weights, recurrent, at), _summed_bias(biases, at)), [first]
+    )
 
 
 @operator("GRU")
@@ -181,41 +256,31 @@ def gru(
     linear_before_reset: int = 0,
     **options: Any,
 ) -> list[Tensor]:
-    layer, size = _Layer(x, lengths, ["sigmoid", "tanh"], **options), recurrent.shape[2]
-    biases = x.like(0).broadcast_to([recurrent.shape[0], 6 * size]) if biases is None else biases
-
-    def cell_of(direction: int) -> Cell:
-        gate, activation = layer.activations(direction)
-        matrices = _gates(transposed(select(recurrent, 0, direction)), 3)
-        shifts = _gates(select(biases, 0, direction), 6)[3:]
-
-        def cell(step: Tensor, states: list[Tensor]) -> list[Tensor]:
-            (state,), given = states, _gates(step, 3)
-            update, reset = (
-                gate(layer.clipped(product(state, matrices[at]) + shifts[at] + given[at])) for at in (0, 1)
-            )
-            if linear_before_reset:
-                recalled = reset * (product(state, matrices[2]) + shifts[2])
-            else:
-                recalled = product(reset * state, matrices[2]) + shifts[2]
-            return [(1 - update) * activation(layer.clipped(recalled + given[2])) + update * state]
-
-        return cell
-
-    return layer.run(
-        _multipliers(weights),
-        size,
-        lambda direction: _gates(select(biases, 0, direction), 2)[0],
-        cell_of,
-        [first],
+    layer = _Layer(x, lengths, ["sigmoid", "tanh"], **options)
+    biases = (
+        x.like(0).broadcast_to([recurrent.shape[0], 6 * recurrent.shape[2]]) if biases is None else biases
     )
+
+    def weights_of(direction: int) -> _Weights:
+        of_input, of_state = _parts(select(biases, 0, direction), 2)
+        return _Weights(*_matrices(weights, recurrent, direction), of_input, _parts(of_state, 3))
+
+    def cell(activations: Sequence[Activation], step: Step) -> list[Any]:
+        (gate, activation), (state,), shifts = activations, step.states, step.settings
+        products = step.recalled(state, range(3 if linear_before_reset else 2))
+        update, reset = (gate(layer.clipped(products[at] + shifts[at] + step.given[at])) for at in (0, 1))
+        if linear_before_reset:
+            recalled = reset * (products[2] + shifts[2])
+        else:
+            recalled = step.recalled(reset * state, range(2, 3))[0] + shifts[2]
+        return [(1 - update) * activation(layer.clipped(recalled + step.given[2])) + update * state]
+
+    return layer.run(cell, weights_of, [first])
 
 
 def _lstm(
     x: Tensor,
-    weights: Sequence[Multiplier],
-    recurrent: Sequence[Multiplier],
-    size: int,
+    matrices_of: Callable[[int], _Weights],
     biases: Any = None,
     lengths: Any = None,
     first: Any = None,
@@ -227,36 +292,30 @@ def _lstm(
 ) -> list[Tensor]:
     layer = _Layer(x, lengths, ["sigmoid", "tanh", "tanh"], **options)
 
-    def cell_of(direction: int) -> Cell:
-        gate, activation, last = layer.activations(direction)
+    def weights_of(direction: int) -> _Weights:
+        settings = () if peepholes is None else _parts(select(peepholes, 0, direction), 3)
+        return matrices_of(direction)._replace(bias=_summed_bias(biases, direction), settings=settings)
 
-        def opened(sums: Tensor, memory: Tensor, at: int) -> Tensor:
-            if peepholes is not None:
-                sums = sums + _gates(select(peepholes, 0, direction), 3)[at] * memory
-            return gate(layer.clipped(sums))
+    def cell(activations: Sequence[Activation], step: Step) -> list[Any]:
+        (gate, activation, last), (state, memory) = activations, step.states
+        sums = [a + b for a, b in zip(step.recalled(state, range(4)), step.given, strict=True)]
 
-        def cell(step: Tensor, states: list[Tensor]) -> list[Tensor]:
-            state, memory = states
-            entering, leaving, forgetting, new = _gates(recurrent[direction](state) + step, 4)
-            entering = opened(entering, memory, 0)
-            kept = 1 - entering if input_forget else opened(forgetting, memory, 2)
-            memory = kept * memory + entering * activation(layer.clipped(new))
-            return [opened(leaving, memory, 1) * last(memory), memory]
+        def opened(at: int, memory: Any) -> Any:
+            return gate(
+                layer.clipped(sums[at] if peepholes is None else sums[at] + step.settings[at] * memory)
+            )
 
-        return cell
+        entering = opened(0, memory)
+        kept = 1 - entering if input_forget else opened(2, memory)
+        memory = step.kept(kept * memory + entering * activation(layer.clipped(sums[3])))
+        return [opened(1, memory) * last(memory), memory]
 
-    return layer.run(weights, size, _summed_bias(biases), cell_of, [first, first_memory])
+    return layer.run(cell, weights_of, [first, first_memory])
 
 
 @operator("LSTM")
 def lstm(x: Tensor, weights: Tensor, recurrent: Tensor, *others: Any, **options: Any) -> list[Tensor]:
-    return _lstm(x, _multipliers(weights), _multipliers(recurrent), recurrent.shape[2], *others, **options)
-
-
-def _quantized_multipliers(*parts: Tensor) -> list[Multiplier]:
-    """From the weights, their scales and their zero points."""
-    directions = [[select(each, 0, at) for each in parts] for at in range(parts[0].shape[0])]
-    return [partial(dynamic_matmul, b=steps, b_scale=scale, b_zero=zero) for steps, scale, zero in directions]
+    return _lstm(x, lambda at: _Weights(*_matrices(weights, recurrent, at), None), *others, **options)
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM")
@@ -266,8 +325,11 @@ def quantized_lstm(
     """The whole input is quantized at once, and the state in each step."""
     if others[1] is not None:  # What lies beyond them would enter the range of the steps.
         raise Unsupported("its sequences have lengths of their own")
-    multipliers = (
-        _quantized_multipliers(weights, *others[5:7]),
-        _quantized_multipliers(recurrent, *others[7:]),
-    )
-    return _lstm(x, *multipliers, recurrent.shape[1], *others[:5], **options)
+
+    def matrices_of(direction: int) -> _Weights:
+        of_input, of_state, *scales = (
+            select(each, 0, direction) for each in (weights, recurrent, *others[5:])
+        )
+        return _Weights(of_input, of_state, None, quantization=(scales[:2], scales[2:]))
+
+    return _lstm(x, matrices_of, *others[:5], **options)

@@ -12,12 +12,14 @@ from tvm import relax, tirx
 from tircost.frontends.operators import graph, resize_ranges
 from tircost.frontends.operators.graph import NotStatic, Size, Unsupported
 from tircost.frontends.operators.indexing import take
+from tircost.frontends.operators.size_values import values_of
 from tircost.frontends.operators.table import operator
 from tircost.frontends.operators.tensor import Tensor, constant, emit, listed, where
 
 Kernel = Callable[[np.ndarray], np.ndarray]  # A source's weight, by its distance.
 _RANGED_MODES = ("asymmetric", "tf_half_pixel_for_nn", "align_corners", "pytorch_half_pixel", "half_pixel")
 _LARGEST_TERM = 64  # Of a scale's fraction, if its product with a size is to be exact in float32.
+_LARGEST_DIVISOR = 4096  # Of the fraction that any other scale may stand for.
 # Each takes numpy or `tirx`, and places of that kind.
 _ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
     "round_prefer_floor": lambda module, places: module.ceil(places - 0.5),
@@ -121,10 +123,21 @@ def _ratio(new: Size, old: Size) -> float | None:
     return next((float(times) for times in range(2, _LARGEST_TERM + 1) if graph.same(new, old * times)), None)
 
 
+def _rounds_as(fraction: Fraction, scale: float, size: Size) -> bool:
+    """Whether the product in float32, rounded down, is the exact one with the fraction all over the range."""
+    if fraction == scale and max(fraction.as_integer_ratio()) <= _LARGEST_TERM:
+        return True
+    sizes = values_of(size, graph.current().analyzer)
+    if sizes is None:
+        return False
+    products = np.floor(sizes.astype("float32") * np.float32(scale))
+    return np.array_equal(products, sizes * fraction.numerator // fraction.denominator)
+
+
 def scaled_size(size: Size, scale: float) -> Size:
-    above, below = Fraction(scale).as_integer_ratio()
-    if scale == 1 or (not graph.is_static(size) and max(above, below) <= _LARGEST_TERM):
-        return graph.simplified(size * above // below)
+    fraction = Fraction(scale).limit_denominator(_LARGEST_DIVISOR)
+    if scale == 1 or (not graph.is_static(size) and _rounds_as(fraction, scale, size)):
+        return graph.simplified(size * fraction.numerator // fraction.denominator)
     return int(np.float32(graph.static([size])[0]) * np.float32(scale))
 
 

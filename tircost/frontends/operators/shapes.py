@@ -25,6 +25,7 @@ from tircost.frontends.operators.tensor import (
 )
 
 _BEYOND = 2**31 - 1  # A slice's end that means "to the end".
+_LARGEST_EXACT = 2**24  # Up to here, a float32 holds every integer.
 
 
 def arange(count: Size) -> Tensor:
@@ -52,9 +53,28 @@ def number_range(start: Any, end: Any, step: Any, dtype: str) -> Tensor:
     return (steps if graph.same(start, 0) else steps + start).astype(dtype)
 
 
+class _FloatSizes(Tensor):
+    """Sizes that were cast to floats, as for `arange(n, dtype=float)`. Some of their uses need no data."""
+
+    def __init__(self, floats: Tensor, sizes: Tensor) -> None:
+        super().__init__(floats.shape, floats.dtype, computed=floats.expr)
+        self.sizes = sizes
+
+
+def as_whole_numbers(operands: Sequence[Tensor]) -> list[Tensor]:
+    """As int64 if some are sizes in floats, and the others whole constants. Else they stay."""
+
+    def is_whole(x: Tensor) -> bool:
+        return isinstance(x, _FloatSizes) or (x.known is not None and not (elements(x.widened()) % 1).any())
+
+    if not any(isinstance(each, _FloatSizes) for each in operands) or not all(map(is_whole, operands)):
+        return list(operands)
+    return [each.sizes if isinstance(each, _FloatSizes) else each.astype("int64") for each in operands]
+
+
 @movement("Range")
 def onnx_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    first, end, step = (number(each.widened()) for each in (start, limit, delta))
+    first, end, step = (number(each.widened()) for each in as_whole_numbers([start, limit, delta]))
     return number_range(first, end, step, start.dtype)
 
 
@@ -71,9 +91,15 @@ def dropout(x: Tensor, ratio: Any = 0.5, training_mode: Any = False, *, seed: in
     return [x, scalar(True, "bool").broadcast_to(x.shape)]
 
 
+def _fits_a_float(size: Size) -> bool:
+    return graph.always(size <= _LARGEST_EXACT) and graph.always(size >= -_LARGEST_EXACT)
+
+
 @movement("Cast")
 def cast(x: Tensor, *, to: str, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """The importer names the type. The other two attributes are for 8-bit floats, which are refused."""
+    if x.has_sizes and to in ("float32", "float64") and all(map(_fits_a_float, listed(x))):
+        return _FloatSizes(x.astype(to), x)
     return x.astype(to)
 
 

@@ -10,11 +10,13 @@ from tircost.runtime.sizes import Range, Ranges
 _UPPER, _LOWER = "tir_var_upper_bound", "tir_var_lower_bound"
 _STEPS = "tircost.steps"
 _RANGED = "tircost.ranged"  # A module that only declares bounds of its own keeps its kernels as they are.
+COMPUTED_SIZE = "(computed)"  # The name of each size that the data decides within a range.
 
 
 def with_ranges(mod: tvm.IRModule, ranges: Ranges) -> tvm.IRModule:
     """TVM plans memory for the upper bounds. Its pool would otherwise keep a block for each size that it meets."""
     if ranges:
+        ranges = {**_ranges_by_name(mod["main"]), **ranges}
         bounds = {
             _LOWER: {name: each.low for name, each in ranges.items()},
             _UPPER: {name: each.high for name, each in ranges.items()},
@@ -26,13 +28,21 @@ def with_ranges(mod: tvm.IRModule, ranges: Ranges) -> tvm.IRModule:
     return mod
 
 
-def size_ranges(main: relax.Function) -> dict[Any, Range]:
-    """The range of each symbolic size, by its variable."""
+def _ranges_by_name(main: relax.Function) -> Ranges:
     if _RANGED not in main.attrs:
         return {}
     fields = [main.attrs[each] for each in (_LOWER, _UPPER, _STEPS)]
-    sizes = [each for each in relax.analysis.defined_symbolic_vars(main) if each.name in main.attrs[_UPPER]]
-    return {size: Range(*(int(each[size.name]) for each in fields)) for size in sizes}
+    return {str(name): Range(*(int(each[name]) for each in fields)) for name in main.attrs[_UPPER]}
+
+
+def size_ranges(main: relax.Function) -> dict[Any, Range]:
+    """The range of each symbolic size, by its variable."""
+    ranges = _ranges_by_name(main)
+    if not ranges:
+        return {}
+    return {
+        size: ranges[size.name] for size in relax.analysis.defined_symbolic_vars(main) if size.name in ranges
+    }
 
 
 def is_within(size: Any, sizes: Range) -> Any:
@@ -44,7 +54,7 @@ def is_within(size: Any, sizes: Range) -> Any:
 def check_sizes(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """`main` first refuses a size outside its range, whoever calls it. It comes after dead code has been removed."""
     main, mod = mod["main"], mod.clone()
-    bounds = size_ranges(main)
+    bounds = {size: each for size, each in size_ranges(main).items() if size.name != COMPUTED_SIZE}
     if not bounds:
         return mod
     sizes, checks = [tirx.Var(each.name, "int64") for each in bounds], []

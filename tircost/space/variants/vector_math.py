@@ -37,6 +37,10 @@ _POWERS: dict[float, Callable[[Expr, Any], Expr]] = {
 _REORDERING = ("fast-math", "fast-math-reassoc")  # LLVM would fold away the steps that round.
 
 
+def _reorders(target: tvm.target.Target) -> bool:
+    return any(target.attrs.get(each) for each in _REORDERING)
+
+
 def _vector_form(call: Any) -> Callable[[Expr], Expr] | None:
     """The function of the call's first argument that can take its place."""
     name = operator_name(call).removeprefix("tirx.")
@@ -122,6 +126,11 @@ def _unnested(kernel: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     return rewriter.replacing(nests) if nests else kernel
 
 
+def with_vector_math(func: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
+    """For a kernel that is written with its schedule."""
+    return func if _reorders(target) else func.with_body(_without_libm(func)[0])
+
+
 class VectorMath(Variant):
     """exp, log, log1p, tanh, sigmoid, erf, small powers and a softmax's division, in float32 on a CPU."""
 
@@ -130,7 +139,7 @@ class VectorMath(Variant):
     def functions(
         self, kernel: tvm.IRModule, target: tvm.target.Target
     ) -> Iterator[tuple[str, tvm.IRModule]]:
-        if any(target.attrs.get(each) for each in _REORDERING):
+        if _reorders(target):
             return
         func = kernel["main"]
         body, is_too_deep = _without_libm(func)
