@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import tircost
+
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 
@@ -16,25 +18,37 @@ LAYERS = {
 }
 
 
-def case_of(operator, rng):
-    gates, options, inputs, outputs = LAYERS[operator]
+def model_of(operator, rng, steps=STEPS, batch=BATCH, hidden=HIDDEN, options=None):
+    gates, usual, inputs, outputs = LAYERS[operator]
     model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
-        g (float[{STEPS}, {BATCH}, {WIDTH}] x, int32[{BATCH}] n) => ({outputs})
-        {{ {outputs} = {operator}<hidden_size = {HIDDEN}, direction = "bidirectional", {options}>({inputs}) }}""")
-    rows = gates * HIDDEN
-    shapes = {
-        "w": (rows, WIDTH),
-        "r": (rows, HIDDEN),
-        "b": (2 * rows,),
-        "h": (BATCH, HIDDEN),
-        "p": (3 * HIDDEN,),
-    }
+        g (float[{steps}, {batch}, {WIDTH}] x, int32[{batch}] n) => ({outputs})
+        {{ {outputs} = {operator}<hidden_size = {hidden}, direction = "bidirectional", {options or usual}>
+        ({inputs}) }}""")
+    rows = gates * hidden
+    shapes = {"w": (rows, WIDTH), "r": (rows, hidden), "b": (2 * rows,), "p": (3 * hidden,)}
     for name, shape in shapes.items():
-        model.graph.initializer.append(
-            onnx.numpy_helper.from_array(rng.normal(0, 0.5, (2, *shape)).astype("f4"), name)
-        )
-    given = {"x": rng.standard_normal((STEPS, BATCH, WIDTH), "float32"), "n": np.array([9, 4, 0], "int32")}
+        weights = rng.normal(0, hidden**-0.5, (2, *shape)).astype("f4")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("h", 1, [2, batch, hidden]))
+    return model
+
+
+def inputs_of(rng, steps, lengths, hidden=HIDDEN):
+    x, h = (
+        rng.standard_normal(shape, "float32")
+        for shape in ((steps, len(lengths), WIDTH), (2, len(lengths), hidden))
+    )
+    return {"x": x, "n": np.array(lengths, "int32"), "h": h}
+
+
+def case_of(operator, rng):
+    model, given = model_of(operator, rng), inputs_of(rng, STEPS, [9, 4, 0])
     return onnx_models.Case(operator, model, [(given, [onnx_models.by_onnxruntime(model)(given)])], atol=1e-5)
+
+
+def assert_alike(library, model, given):
+    for found, wanted in zip(library(given).values(), onnx_models.by_onnxruntime(model)(given), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-5, strict=True)
 
 
 @pytest.mark.slow
@@ -43,15 +57,36 @@ def test_both_directions_stop_at_each_sequence_s_length():
     assert onnx_models.outcomes(cases) == dict.fromkeys(LAYERS, ("right", ""))
 
 
-def test_one_library_takes_a_range_of_lengths():
-    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
-        g (float[n, 1, 2] x) => (y, last) <float[2, 1, 2] w = {1, -2, 0.5, 1}, float[2, 1, 1] r = {0.7, -0.9},
-        float[2, 2] b = {0.1, 0.2, 0.3, 0.4}>
-        { y, last = RNN<hidden_size = 1, direction = "bidirectional">(x, w, r, b) }""")
-    compiled = onnx_models.compiled(model, scheduled=False, n="1..3")
-    for length in (1, 2, 3):
-        given = {"x": np.linspace(-1, 1, 2 * length, dtype="float32").reshape(length, 1, 2)}
-        for found, wanted in zip(
-            compiled(given).values(), onnx_models.by_onnxruntime(model)(given), strict=True
-        ):
-            np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+@pytest.mark.parametrize(
+    ("operator", "options"),
+    [
+        ("LSTM", None),
+        ("GRU", "linear_before_reset = 0"),
+        pytest.param("GRU", None, marks=pytest.mark.slow),
+        pytest.param("RNN", None, marks=pytest.mark.slow),
+        pytest.param("LSTM", "input_forget = 1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_loop_takes_any_length_and_batch(operator, options):
+    """The hidden size fills one panel and a part, and four rows are a tile and one more."""
+    rng = np.random.default_rng(0)
+    model = model_of(operator, rng, "steps", "batch", 37, options)
+    library = onnx_models.compiled(model, scheduled=False, steps="1..5000", batch="1..4")
+    for steps, lengths in ((1, [1]), (7, [7, 3, 0, 6]), (1500, [1500, 2])):
+        assert_alike(library, model, inputs_of(rng, steps, lengths, 37))
+
+
+def test_an_activation_that_the_loop_lacks_is_unrolled_over_a_range():
+    rng = np.random.default_rng(0)
+    model = model_of("RNN", rng, "steps", 1, options='activations = ["Softsign", "Tanh"]')
+    library = onnx_models.compiled(model, scheduled=False, steps="1..3")
+    for steps in (1, 2, 3):
+        assert_alike(library, model, inputs_of(rng, steps, [steps]))
+
+
+@pytest.mark.parametrize("exact_math", [False, True])
+def test_a_long_sequence_of_a_fixed_length(tmp_path, exact_math):
+    onnx.save(model_of("LSTM", np.random.default_rng(0), 1100, 1), path := tmp_path / "model.onnx")
+    options = {"inputs": {"n": np.array([1100])}, "exact_math": exact_math}
+    result = tircost.tune_model(path, work_dir=tmp_path, trials=0, cores=1, show=False, **options)
+    assert result.matches and (b"tanhf" in result.library.read_bytes()) == exact_math

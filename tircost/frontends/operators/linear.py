@@ -122,7 +122,9 @@ def onnx_convolution(
 def _overlapped(columns: Tensor, filters: int, window: Window) -> Tensor:
     """Adds up the windows of a transposed convolution. `columns` has a channel for each filter and tap."""
     spatial = zip(columns.shape[2:], window.strides, window.spans, window.pads, strict=True)
-    lengths = [(size - 1) * stride + span - sum(pads) for size, stride, span, pads in spatial]
+    lengths = [
+        graph.simplified((size - 1) * stride + span - sum(pads)) for size, stride, span, pads in spatial
+    ]
     # With no dilation, only every stride-th tap reaches an output.
     steps = [stride if gap == 1 else 1 for stride, gap in zip(window.strides, window.dilations, strict=True)]
 

@@ -4,6 +4,7 @@ Every unrolled step calls the same kernels, so a long sequence adds none to tune
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -53,7 +54,8 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
     return [cut(x, -1, at * size, (at + 1) * size) for at in range(count)]
 
 
-class _Activation(NamedTuple):
+@dataclass
+class _Activation:
     name: str
     settings: dict[str, float]
 
@@ -131,10 +133,12 @@ class _Layer:
         self._activations = _named_activations(names, activation_alpha, activation_beta)
         self._count = len(usual)
 
-    def clipped(self, x: Any) -> Any:
+    def clipped(self, step: Step, x: Any) -> Any:
+        """It is kept, or the activation of it would be too large an expression for vector math."""
         if self._clip is None:
             return x
-        return (arithmetic.clip if isinstance(x, Tensor) else recurrence.clipped)(x, -self._clip, self._clip)
+        clip = arithmetic.clip if isinstance(x, Tensor) else recurrence.clipped
+        return step.kept(clip(x, -self._clip, self._clip))
 
     def _is_a_loop(self, weights: _Weights) -> bool:
         count = self._x.shape[0]
@@ -237,7 +241,9 @@ def rnn(
     layer = _Layer(x, lengths, ["tanh"], **options)
 
     def cell(activations: Sequence[Activation], step: Step) -> list[Any]:
-        return [activations[0](layer.clipped(step.recalled(step.states[0], range(1))[0] + step.given[0]))]
+        return [
+            activations[0](layer.clipped(step, step.recalled(step.states[0], range(1))[0] + step.given[0]))
+        ]
 
     return layer.run(
         cell, lambda at: _Weights(*_matrices(weights, recurrent, at), _summed_bias(biases, at)), [first]
@@ -268,12 +274,14 @@ def gru(
     def cell(activations: Sequence[Activation], step: Step) -> list[Any]:
         (gate, activation), (state,), shifts = activations, step.states, step.settings
         products = step.recalled(state, range(3 if linear_before_reset else 2))
-        update, reset = (gate(layer.clipped(products[at] + shifts[at] + step.given[at])) for at in (0, 1))
+        update, reset = (
+            gate(layer.clipped(step, products[at] + shifts[at] + step.given[at])) for at in (0, 1)
+        )
         if linear_before_reset:
             recalled = reset * (products[2] + shifts[2])
         else:
             recalled = step.recalled(reset * state, range(2, 3))[0] + shifts[2]
-        return [(1 - update) * activation(layer.clipped(recalled + step.given[2])) + update * state]
+        return [(1 - update) * activation(layer.clipped(step, recalled + step.given[2])) + update * state]
 
     return layer.run(cell, weights_of, [first])
 
@@ -302,12 +310,12 @@ def _lstm(
 
         def opened(at: int, memory: Any) -> Any:
             return gate(
-                layer.clipped(sums[at] if peepholes is None else sums[at] + step.settings[at] * memory)
+                layer.clipped(step, sums[at] if peepholes is None else sums[at] + step.settings[at] * memory)
             )
 
         entering = opened(0, memory)
         kept = 1 - entering if input_forget else opened(2, memory)
-        memory = step.kept(kept * memory + entering * activation(layer.clipped(sums[3])))
+        memory = step.kept(kept * memory + entering * activation(layer.clipped(step, sums[3])))
         return [opened(1, memory) * last(memory), memory]
 
     return layer.run(cell, weights_of, [first, first_memory])

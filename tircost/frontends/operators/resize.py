@@ -124,14 +124,14 @@ def _ratio(new: Size, old: Size) -> float | None:
 
 
 def _rounds_as(fraction: Fraction, scale: float, size: Size) -> bool:
-    """Whether the product in float32, rounded down, is the exact one with the fraction all over the range."""
+    """Whether its product with the scale, rounded down, is the exact one with the fraction all over the range."""
     if fraction == scale and max(fraction.as_integer_ratio()) <= _LARGEST_TERM:
         return True
     sizes = values_of(size, graph.current().analyzer)
     if sizes is None:
         return False
-    products = np.floor(sizes.astype("float32") * np.float32(scale))
-    return np.array_equal(products, sizes * fraction.numerator // fraction.denominator)
+    products = sizes.astype("float32") * np.float32(scale), sizes * scale  # onnxruntime's, and torch's.
+    return bool((np.floor(products) == sizes * fraction.numerator // fraction.denominator).all())
 
 
 def scaled_size(size: Size, scale: float) -> Size:
