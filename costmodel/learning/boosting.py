@@ -29,7 +29,7 @@ class Trees:
     def fit(cls, problem: TrainingProblem) -> Self:
         """In memory, through external memory if the examples are on disk, or on Dask."""
         examples = problem.examples
-        parameters, rounds = objective.settings(examples.groups, problem.quick)
+        parameters, rounds = objective.settings(problem)
         parameters, rounds = merged(parameters | {"seed": problem.seed}, rounds, problem.params)
         if examples.client is not None:
             from costmodel.learning.distributed import boost_on_cluster

@@ -18,7 +18,9 @@ _FOCUS, _LEAST_WEIGHT = 0.5, 0.15
 _FAILED, _CUT_SHORT, _TIMED = np.arange(3, dtype=np.float32)
 _GROUPS_FOR_DEPTH = {5: 0, 6: 50, 7: 400}  # The fewest that trees of each depth need.
 RATE = 0.05  # The share of its own step that each tree takes.
-# For the pretrained CPU model. The large errors on poor schedules would drown the small ones among near-best ones.
+# The large errors on poor schedules would drown the small ones among near-best ones. With no start, all are large.
+_CORRECTING = {"huber_slope": 0.1}
+# For the pretrained CPU model.
 CPU_PARAMS = {"huber_slope": 0.06, "min_child_weight": 4}
 
 
@@ -77,14 +79,14 @@ def loss(parameters: dict[str, Any]) -> dict[str, Any]:
     return {"obj": partial(gradients, huber_slope=others.pop("huber_slope", np.inf)), "params": others}
 
 
-def settings(groups: np.ndarray, quick: bool = False) -> tuple[dict[str, Any], int]:
-    """xgboost's parameters and number of rounds, given each candidate's group.
+def settings(problem: TrainingProblem) -> tuple[dict[str, Any], int]:
+    """xgboost's parameters and number of rounds.
 
     What carries over to new workloads grows with the number of groups. Many candidates of a few would only
     teach a large model their peculiarities.
     """
-    common = {"tree_method": "hist", "base_score": 0}
-    if quick:
+    common, groups = {"tree_method": "hist", "base_score": 0}, problem.examples.groups
+    if problem.quick:
         small = {"max_bin": 16, "max_depth": 4, "eta": 0.2, "lambda": 10, "colsample_bytree": 0.1}
         return common | small, 16
     count = len(np.unique(groups))
@@ -96,5 +98,6 @@ def settings(groups: np.ndarray, quick: bool = False) -> tuple[dict[str, Any], i
         "subsample": 0.8,
         "colsample_bytree": 0.4,
         "colsample_bynode": 0.4,
+        **(_CORRECTING if problem.has_start else {}),
     }
     return parameters, int(np.clip(45 * np.sqrt(count), 200, 1200))

@@ -20,6 +20,7 @@ class TrainingProblem:
     seed: int
     quick: bool = False  # A search is waiting, so take a few hundredths of a second.
     show_progress: bool = False
+    has_start: bool = False  # Whether `label` is what an estimate or an earlier model has missed.
     learner: Any = None  # The user's regressor, or
     params: Mapping[str, Any] | None = None  # the user's parameters for xgboost.
 

@@ -61,7 +61,7 @@ def correct(
     slope = _slope(old, label, timed)
     missed = label - slope * old
     problem = TrainingProblem(
-        examples, examples.varying_columns(), missed, weight, seed, quick, show_progress, **method
+        examples, examples.varying_columns(), missed, weight, seed, quick, show_progress, slope > 0, **method
     )
     added = Stage(Trees.fit(problem) if problem.learner is None else regressors.fit(problem), problem.columns)
     if not slope:

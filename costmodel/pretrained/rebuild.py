@@ -42,7 +42,6 @@ _MEASURED_RATES = {
         "memory_gbs": 19.0,
     },
 }
-_GPU_PARAMS = {"huber_slope": 0.1}  # Where nvcc surprises us the error is large, and teaches little.
 
 
 def undisturbed_seconds(log: tuning_logs.Log) -> pd.Series:
@@ -69,17 +68,12 @@ def _cpu_model(data: Dataset, show_progress: bool) -> Ranker:
     return ranker
 
 
-def _gpu_model(data: Dataset, show_progress: bool) -> Ranker:
-    ranker = Ranker(params=_GPU_PARAMS).fit(data, show_progress=show_progress)
-    return ranker.set_params(params=None)  # Or they would apply to its adaptation too.
-
-
 def trained(log: tuning_logs.Log, show_progress: bool = False) -> Ranker:
     """A model for typical machines of the kinds in the log, so that a calibration of any of them applies."""
     data = Dataset.of(log, show_progress=show_progress)
     data = replace(data, records=data.records.assign(seconds=undisturbed_seconds(log).to_numpy()))
     is_cpu = target_fields(log.records["target"].iloc[0])["kind"] in CPU_KINDS
-    ranker = (_cpu_model if is_cpu else _gpu_model)(data, show_progress)
+    ranker = _cpu_model(data, show_progress) if is_cpu else Ranker().fit(data, show_progress=show_progress)
     time_model = ranker._time_model
     assert time_model is not None
     cpus = {

@@ -20,6 +20,8 @@ TRUTH = {
     "tanh": (tirx.tanh, np.tanh),
     "sigmoid": (tirx.sigmoid, scipy.special.expit),
     "erf": (tirx.erf, scipy.special.erf),
+    "sin": (tirx.sin, np.sin),
+    "cos": (tirx.cos, np.cos),
     **{
         f"power {n}": (
             lambda x, n=n: tirx.pow(x, tirx.const(n, "float32")),
@@ -61,7 +63,7 @@ def errors_in_ulp(found, exact):
 def test_a_function_is_within_5_ulp_over_all_of_float32(name):
     function, truth = TRUTH[name]
     built = vectorized(function, targets.resolve("native", 1))
-    libm = ("expf", "logf", "log1pf", "erff", "powf", "tanhf")
+    libm = ("expf", "logf", "log1pf", "erff", "powf", "tanhf", "sinf", "cosf")
     assert not any(call in built.inspect_source("asm") for call in libm)
     spread = (np.arange(CHUNK, dtype="uint32") * np.uint32(16385)).view("float32").copy()
     spread[: 2 * SPECIAL.size] = [*SPECIAL, *-SPECIAL]
@@ -72,6 +74,15 @@ def test_a_function_is_within_5_ulp_over_all_of_float32(name):
         if name == "sigmoid":  # 1 / (1 + exp(-x)) is zero for the smallest results in libm's arithmetic too.
             errors[(exact < SMALLEST_NORMAL) & (found == 0)] = 0
         assert errors.max() <= 5
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_wave_keeps_its_digits_next_to_its_zeros_and_never_passes_1(name):
+    function, truth = TRUTH[name]
+    x = (np.arange(CHUNK) * np.pi / 2).astype("float32")
+    x[-1] = 16367173 * 2.0**72  # No float32 is nearer to a multiple of pi / 2.
+    found = run(vectorized(function, targets.resolve("native", 1)), x)
+    assert errors_in_ulp(found, truth(x.astype("float64"))).max() <= 5 and np.abs(found).max() == 1
 
 
 def test_a_softmax_keeps_normal_results_and_multiplies_by_a_reciprocal():

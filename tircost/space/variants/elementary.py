@@ -1,4 +1,4 @@
-"""exp, sigmoid, tanh, erf, log and log1p of a float32, in operations that all have vector forms.
+"""exp, sigmoid, tanh, erf, log, log1p, sin and cos of a float32, in operations that all have vector forms.
 
 Each is within 5 ulp of the true value, and right for infinities, NaN and signed zeros. Only `sigmoid` gives zero
 for some results that are subnormal. The coefficients are weighted minimax fits, by Lawson's iteration, of what
@@ -26,6 +26,9 @@ FRACTION_BITS, BIAS = 23, 127
 _LEAST_EXPONENT = -104.6  # e to this power rounds to zero.
 _SUBNORMAL_SHIFT = 24  # Times 2 to this power, every subnormal number is normal.
 SIGN, _NAN, _HALF_ROOT_TWO = -(2**31), 0x7FC00000, 0x3F3504F3
+_TURNS, _TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F, 200  # 1 / (2 pi), in fixed point.
+# A float32 times a piece of that is exact in float64. Times what five pieces leave, it is far less than a turn.
+_PIECE_BITS, _PIECES = 29, 5
 
 # fmt: off
 # (e^r - 1) / r, for |r| <= ln(2) / 2.
@@ -37,6 +40,8 @@ _EXP2 = (0.6931461, 0.24021955, 0.055513296, 0.009679476, 0.0013137442)
 _ERFC = (-1.6279098, -0.91840273, -0.14845864, 0.027980028, -0.00019461117, -0.0020088872, 0.0006558269, -7.685719e-05)
 # (log(1 + f) - f) / f^2, for sqrt(1/2) <= 1 + f < sqrt(2).
 _LOG = (-0.4999999, 0.3333395, -0.25001755, 0.19962066, -0.16570489, 0.14918017, -0.14307697, 0.087349385)
+# sin(pi r) / r, in powers of r^2, for |r| <= 1 / 2.
+_SIN = (3.141592636893395, -5.167709684462317, 2.5500697184539662, -0.5982420689677663, 0.07756025821879095)
 # fmt: on
 
 
@@ -83,7 +88,8 @@ def _clamped(x: Expr, low: float, high: float, bind: Bind) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    return reduce(lambda higher, lower: higher * x + lower, map(real, reversed(coefficients)))
+    constants = (tirx.const(each, dtype_of(x)) for each in reversed(coefficients))
+    return reduce(lambda higher, lower: higher * x + lower, constants)
 
 
 def _whole_part(power: Expr, bind: Bind) -> tuple[Expr, Expr]:
@@ -171,3 +177,40 @@ def log1p(x: Expr, bind: Bind) -> Expr:
     # At -1 and at infinity the term would be NaN.
     term = tirx.Select(tirx.abs(lost) > real(0), lost / whole, real(0))
     return tirx.Select(tirx.abs(x) < real(2.0**-24), x, bind(_log(whole, bind)) + term)
+
+
+def _double(value: float) -> Expr:
+    return tirx.const(value, "float64")
+
+
+def _fraction(x: Expr, bind: Bind) -> Expr:
+    x = bind(x)
+    return bind(x - tirx.nearbyint(x))
+
+
+def _turns(x: Expr, bind: Bind) -> Expr:
+    """|x| in turns, less the nearest whole number, as a float64. Whole turns drop out of each piece exactly."""
+    size, left, parts = bind(tirx.abs(x).astype("float64")), _TURNS, []
+    for _ in range(_PIECES):
+        rest = left % 2 ** (left.bit_length() - _PIECE_BITS)
+        parts.append(_fraction(size * _double((left - rest) / 2**_TURN_BITS), bind))
+        left = rest
+    return _fraction(reduce(tirx.Add, [*parts, size * _double(left / 2**_TURN_BITS)]), bind)
+
+
+def _sine(half_turns: Expr, bind: Bind) -> Expr:
+    r = bind(half_turns)
+    return (r * _polynomial(bind(r * r), _SIN)).astype("float32")
+
+
+@with_lets
+def sin(x: Expr, bind: Bind) -> Expr:
+    half_turns = bind(_turns(x, bind) * _double(2))
+    n = bind(tirx.nearbyint(half_turns))  # -1, 0 or 1.
+    value = _sine(bind(half_turns - n) * bind(n * n * _double(-2) + _double(1)), bind)
+    return from_bits(to_bits(value) ^ (to_bits(x) & tirx.const(SIGN, "int32")))
+
+
+@with_lets
+def cos(x: Expr, bind: Bind) -> Expr:
+    return _sine(tirx.abs(_turns(x, bind)) * _double(-2) + _double(0.5), bind)

@@ -24,7 +24,7 @@ def _fourth_power(x: Expr, bind: Any) -> Expr:
 
 
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    name: getattr(elementary, name) for name in ("exp", "log", "log1p", "tanh", "sigmoid", "erf")
+    name: getattr(elementary, name) for name in ("exp", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
 }
 _POWERS: dict[float, Callable[[Expr, Any], Expr]] = {
     -1: lambda x, _: real(1) / x,
@@ -132,7 +132,7 @@ def with_vector_math(func: tirx.PrimFunc, target: tvm.target.Target) -> tirx.Pri
 
 
 class VectorMath(Variant):
-    """exp, log, log1p, tanh, sigmoid, erf, small powers and a softmax's division, in float32 on a CPU."""
+    """exp, log, log1p, tanh, sigmoid, erf, sin, cos, small powers and a softmax's division, in float32 on a CPU."""
 
     name, exact, stacks = "vector-math", False, True
 
