@@ -19,7 +19,7 @@ _FAILED, _CUT_SHORT, _TIMED = np.arange(3, dtype=np.float32)
 _GROUPS_FOR_DEPTH = {5: 0, 6: 50, 7: 400}  # The fewest that trees of each depth need.
 RATE = 0.05  # The share of its own step that each tree takes.
 # The large errors on poor schedules would drown the small ones among near-best ones. With no start, all are large.
-_CORRECTING = {"huber_slope": 0.1}
+_HUBER_SLOPE = 0.1
 # For the pretrained CPU model.
 CPU_PARAMS = {"huber_slope": 0.06, "min_child_weight": 4}
 
@@ -73,10 +73,24 @@ def gradients(scores: np.ndarray, data: Any, huber_slope: float = np.inf) -> tup
     return weight * centred(error, weight, groups), weight
 
 
+def huber_slope_of(problem: TrainingProblem) -> float:
+    usual = _HUBER_SLOPE if problem.has_start and problem.learner is None else np.inf
+    return (problem.params or {}).get("huber_slope", usual) or np.inf
+
+
+def removed(before: np.ndarray, after: np.ndarray, weight: np.ndarray, huber_slope: float = np.inf) -> float:
+    """By how much the loss falls between these errors, in the units of a tree's gain."""
+    first, second = (2 * each**2 / (1 + np.hypot(1, each / huber_slope)) for each in (before, after))
+    return max(float(weight @ (first - second)), 0)
+
+
 def loss(parameters: dict[str, Any]) -> dict[str, Any]:
     """The arguments `params` and `obj` of xgboost's `train`. It is our objective that takes `huber_slope`."""
     others = dict(parameters)
-    return {"obj": partial(gradients, huber_slope=others.pop("huber_slope", np.inf)), "params": others}
+    return {
+        "obj": partial(gradients, huber_slope=others.pop("huber_slope", None) or np.inf),
+        "params": others,
+    }
 
 
 def settings(problem: TrainingProblem) -> tuple[dict[str, Any], int]:
@@ -98,6 +112,6 @@ def settings(problem: TrainingProblem) -> tuple[dict[str, Any], int]:
         "subsample": 0.8,
         "colsample_bytree": 0.4,
         "colsample_bynode": 0.4,
-        **(_CORRECTING if problem.has_start else {}),
+        "huber_slope": huber_slope_of(problem),
     }
     return parameters, int(np.clip(45 * np.sqrt(count), 200, 1200))

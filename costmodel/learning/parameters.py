@@ -41,9 +41,9 @@ def check(params: Any) -> None:
     parameters, rounds = merged({"max_bin": 64}, 1, params)
     if type(rounds) is not int or rounds < 1:
         raise ModelError(f"n_estimators must be a whole number above 0, not {rounds!r}.")
-    slope = parameters.pop("huber_slope", 1.0)
-    if type(slope) not in (int, float) or not slope > 0:
-        raise ModelError(f"huber_slope must be a number above 0, not {slope!r}.")
+    slope = parameters.pop("huber_slope", None)
+    if slope is not None and (type(slope) not in (int, float) or not slope > 0):
+        raise ModelError(f"huber_slope must be None or a number above 0, not {slope!r}.")
     if "objective" in parameters or parameters.get("booster", "gbtree") != "gbtree":
         raise ModelError(
             "params cannot change the objective or the booster. Give learner=xgboost.XGBRegressor(...) for that."

@@ -61,18 +61,26 @@ def correct(
     slope = _slope(old, label, timed)
     missed = label - slope * old
     problem = TrainingProblem(
-        examples, examples.varying_columns(), missed, weight, seed, quick, show_progress, slope > 0, **method
+        examples,
+        examples.varying_columns(),
+        missed,
+        weight,
+        seed,
+        quick,
+        show_progress,
+        bool(stages and slope),
+        **method,
     )
     added = Stage(Trees.fit(problem) if problem.learner is None else regressors.fit(problem), problem.columns)
     if not slope:
         return [added]
 
-    error = timed @ label**2
-    removed = max(float(error - timed @ missed**2), 0)
     if all(stage.predictor is None for stage in stages):
-        return [*(replace(stage, weight=slope, gain=removed / REAL_GAIN) for stage in stages), added]
+        gain = objective.removed(label, missed, timed, objective.huber_slope_of(problem)) / REAL_GAIN
+        return [*(replace(stage, weight=slope, gain=gain) for stage in stages), added]
     # The better the old model is, the less a correction from few examples counts.
-    explained, scarcity = removed / (error + 1e-9), _FEW_EXAMPLES / (_FEW_EXAMPLES + len(examples))
+    explained = objective.removed(label, missed, timed) / (timed @ label**2 + 1e-9)
+    scarcity = _FEW_EXAMPLES / (_FEW_EXAMPLES + len(examples))
     kept = [replace(stage, weight=stage.weight * slope, gain=stage.gain * slope**2) for stage in stages]
     return [*kept, replace(added, weight=float(1 - _MAX_SHRINKAGE * explained * scarcity))]
 

@@ -94,7 +94,8 @@ def test_a_size_outside_the_range_is_refused_whoever_calls(tuned):
 
 
 def test_a_library_for_a_range_has_a_profile(tuned, cli):
-    assert "matmul" in cli("profile", tuned.library).stdout
+    shown = cli("profile", tuned.library).stdout
+    assert "matmul" in shown and "for the largest sizes" in shown
 
 
 @pytest.mark.parametrize(

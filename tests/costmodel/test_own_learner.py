@@ -125,8 +125,10 @@ def test_with_a_huber_slope_a_few_terrible_times_do_not_drown_the_rest():
     usual = np.exp(0.2 * features["size"].to_numpy())
     seconds = 1e-3 * usual * np.where(random.random(400) < 0.1, 50, 1)
 
-    def error(**params):
-        ranker = Ranker(params={"n_estimators": 60} | params).fit_frame(features, seconds, np.zeros(400))
-        return np.std(ranker.predict_frame(features) + np.log(usual))
+    def error(frame, **params):
+        ranker = Ranker(params={"n_estimators": 60} | params).fit_frame(frame, seconds, np.zeros(400))
+        return np.std(ranker.predict_frame(frame) + np.log(usual))
 
-    assert error(huber_slope=0.1) < error() / 2
+    assert error(features, huber_slope=0.1) < error(features) / 2
+    estimated = features.assign(estimated_cycles=usual**0.5)  # Then it is the default.
+    assert error(estimated) < error(estimated, huber_slope=None) / 2

@@ -35,8 +35,8 @@ def test_a_good_estimate_gets_its_share_of_the_importance(world, tmp_path):
     features, seconds, groups = world(0)
     features["estimated_cycles"] = features.executions * np.exp(-2 * features.tile)
     Ranker().fit_frame(features, seconds, groups).save(tmp_path / "m")
-    # The estimate knows `tile`, which makes four fifths of the variance.
-    assert 0.6 < Ranker.load(tmp_path / "m").importance()["rate.estimated_cycles"] < 0.9
+    # The estimate knows `tile`, which makes four fifths of the variance, and over half of the spread.
+    assert 0.5 < Ranker.load(tmp_path / "m").importance()["rate.estimated_cycles"] < 0.8
 
 
 def test_a_seed_fixes_the_result(ranker, world, tmp_path):

@@ -102,7 +102,7 @@ def test_the_value_is_the_standard_s(outputs, name):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("a = Odd(x) b = RandomNormalLike(a) y = Odd(b)", "not supported: Odd, RandomNormalLike"),
+        ("a = Odd(x) b = Multinomial(a) y = Odd(b)", "not supported: Multinomial, Odd"),
         (
             "a = Odd(x) b = Gather(x, three) c = Gather(x, three) d = Tile(x, x, x) y = Sum(a, b, c, d)",
             "not supported: Odd; the Gather node and 1 more cannot be .*; the Tile node cannot be [^;]*$",

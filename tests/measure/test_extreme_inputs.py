@@ -90,6 +90,16 @@ def test_what_the_kernel_leaves_undefined_is_excused_and_no_more(target):
     assert differences(right, reductions(True, 0.01), target)[0].startswith("1 of 32")
 
 
+def test_the_sine_of_a_huge_angle_may_be_any_and_that_of_a_small_one_may_not(target):
+    def wave(angle):
+        body = f"for i in range(200000):\n    B[i] = T.pow(T.sin({angle}), 2.0)"
+        return kernel("A: T.Buffer((200000,)), B: T.Buffer((200000,))", body)
+
+    right = wave("A[i] * 3.0")
+    assert differences(right, wave("A[i] * 3.0000002"), target) == [None]
+    assert "extreme" in differences(right, wave("T.Select(T.abs(A[i]) < 50.0, A[i] * 3.0, A[i])"), target)[0]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_narrow_type_has_a_reference_and_a_probe(dtype, target):
     def largest(backwards):

@@ -27,7 +27,7 @@ def command(library: Path, inputs: Path | None, as_json: bool) -> None:
     from tircost.frontends.network import read_arrays
     from tircost.text import duration
 
-    kernels, seconds = profile(library, read_arrays(inputs) if inputs else None)
+    kernels, seconds, has_ranges = profile(library, read_arrays(inputs) if inputs else None)
     if as_json:
         print_json({"library": library, "seconds": seconds, "kernels": kernels})
         return
@@ -38,3 +38,5 @@ def command(library: Path, inputs: Path | None, as_json: bool) -> None:
         kernels.assign(share=kernels["share"].map("{:.1%}".format)).rename(columns={"seconds": "each call"})
     )
     click.echo(f"\nkernels  {duration(in_kernels)}\nnetwork  {duration(seconds)}")
+    if has_ranges:
+        click.echo("note     `predicted` and `alone` are for the largest sizes of the library's ranges.")

@@ -24,6 +24,7 @@ _MACHINERY = "vm.builtin."
 class Profile(NamedTuple):
     kernels: pd.DataFrame  # kernel, calls, seconds (of one call), share, predicted, alone
     seconds: float  # Of the whole network, with nothing watched.
+    has_ranges: bool  # Then `predicted` and `alone` are for the largest sizes.
 
 
 def profile(library: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> Profile:
@@ -77,4 +78,4 @@ def profile(library: str | os.PathLike[str], inputs: Mapping[str, Any] | None = 
         for name, (calls, seconds, facts) in totals.items()
     ]
     table = pd.DataFrame(rows, columns=["kernel", "calls", "seconds", "share", "predicted", "alone"])
-    return Profile(table.sort_values("share", ascending=False, ignore_index=True), whole)
+    return Profile(table.sort_values("share", ascending=False, ignore_index=True), whole, bool(model.ranges))

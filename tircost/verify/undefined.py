@@ -25,7 +25,8 @@ CHOICES = [
     for seed, value in enumerate((math.nan, math.inf, -math.inf, 0.5, -3.0, 0.0))
 ]
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_APPROXIMATED = (
+_WAVES = ("sin", "cos")
+_APPROXIMATED = {
     "exp",
     "exp2",
     "exp10",
@@ -38,7 +39,7 @@ _APPROXIMATED = (
     "erf",
     "pow",
     "rsqrt",
-)
+}
 _FUNCTION_ULPS = 4
 
 Bind = Callable[[Any], Any]
@@ -143,26 +144,25 @@ class _Probe:
         return _with_lets(step, node.a, node.b)
 
     def function(self, call: Any) -> Any:
-        if intrinsic_name(call) not in _APPROXIMATED or dtype_of(call) not in _FLOATS or _has_bfloat(call):
+        name = intrinsic_name(call)
+        if name not in {*_APPROXIMATED, *_WAVES} or dtype_of(call) not in _FLOATS or _has_bfloat(call):
             return call
 
         def step(argument: Any, bind: Bind) -> Any:
-            result = bind(getattr(tirx, intrinsic_name(call))(argument, *list(call.args)[1:]))
-            found = self._inexact(
-                result, argument, _FUNCTION_ULPS * _limits(result).eps, _is_finite(argument)
-            )
-            if (
-                intrinsic_name(call) == "tanh"
-            ):  # TVM's own comes from 1 - exp(-2x), so it is exact only to a share of 1.
-                error = self._noise(argument) * tirx.const(
-                    _FUNCTION_ULPS * float(_limits(result).eps), "float32"
+            result = bind(getattr(tirx, name)(argument, *list(call.args)[1:]))
+            share = _FUNCTION_ULPS * float(_limits(result).eps)
+            found = self._inexact(result, argument, share, _is_finite(argument))
+            if name == "tanh":  # TVM's own comes from 1 - exp(-2x), so it is exact only to a share of 1.
+                found = result + (self._noise(argument) * tirx.const(share, "float32")).astype(
+                    dtype_of(result)
                 )
-                found = result + error.astype(dtype_of(result))
-            if intrinsic_name(call) in (
-                "tanh",
-                "erf",
-            ):  # Far out they are exactly 1, which a large factor relies on.
+            if name in ("tanh", "erf"):  # Far out they are exactly 1, which a large factor relies on.
                 found = tirx.Select(_below(argument, 16), found, result)
+            if name in _WAVES:  # A large angle's own rounding makes any value right.
+                is_lost = tirx.And(_is_finite(argument), tirx.Not(_below(argument, 1 / share)))
+                found = tirx.Select(
+                    is_lost, (self._seed.astype("int32") % 3 - 1).astype(dtype_of(result)), found
+                )
             if dtype_of(call) in HALVES:
                 found = self._unless(tirx.And(_is_finite(argument), tirx.Not(_is_finite(result))), found)
             return found

@@ -24,7 +24,8 @@ def _fourth_power(x: Expr, bind: Any) -> Expr:
 
 
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    name: getattr(elementary, name) for name in ("exp", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
+    name: getattr(elementary, name)
+    for name in ("exp", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
 }
 _POWERS: dict[float, Callable[[Expr, Any], Expr]] = {
     -1: lambda x, _: real(1) / x,
