@@ -16,9 +16,9 @@ from tircost.space.variants.dot_instructions import saturates_on_bytes
 from tircost.space.variants.dot_products import DotProducts
 from tircost.space.variants.epilogue import epilogue_in_place
 from tircost.space.variants.variant import Variant
+from tircost.space.variants.winograd.images import ImageWriter
 from tircost.space.variants.winograd.matching import convolutions
-from tircost.space.variants.winograd.transforms import Matrix, row_times
-from tircost.space.variants.winograd.writer import Load, Writer
+from tircost.space.variants.winograd.writer import Load
 
 _SIDE = 2
 # Four bytes make a pixel of the transformed data, and at most 64 of the weights' go into the sums of one output.
@@ -38,17 +38,17 @@ def _byte_in(factor: Any) -> Any:
     return value if isinstance(value, tvm.ir.TensorLoad) and dtype_of(value) in ("int8", "uint8") else None
 
 
-class _IntegerWriter(Writer):
+class _IntegerWriter(ImageWriter):
     operand_type, sum_type, weight_scale = "int16", "int32", 2
 
-    def _squares(self, back: Matrix, products: Load, data: Load, taps: Any) -> Load:
-        span, opposites = _SIDE + 2, [(0,), (1, 2), (3,)]
+    def _squares(self, products: Load, data: Load, taps: Any) -> Load:
+        span, back = self._down.span, self._down.back
 
         def down(strip: Any, y: Any, z: Any, i: Any, b: Any, k: Any) -> Any:
-            return row_times(back, i, lambda a: products(strip, a, b, y, z, k), opposites)
+            return back(i, lambda a: products(strip, a, b, y, z, k))
 
         def along(strip: Any, y: Any, z: Any, i: Any, j: Any, k: Any) -> Any:
-            return row_times(back, j, lambda b: half(strip, y, z, i, b, k), opposites) >> 2
+            return back(j, lambda b: half(strip, y, z, i, b, k)) >> 2
 
         half = self._step(
             "winograd_half_out", self.sum_type, [*self._tiles, _SIDE, span, self._filters], down
@@ -71,9 +71,9 @@ class IntegerWinograd(Variant):
             return
         for rewriter, stage, found in convolutions(kernel, target, "int32", _byte_in):
             largest_term = _largest(found.data) * _largest(found.weight)
-            if _GROWTH * stage.extents[found.channels] * largest_term >= 2**31:
+            if len(found.windows) == 1 or _GROWTH * stage.extents[found.channels] * largest_term >= 2**31:
                 continue
-            writer = _IntegerWriter(rewriter, stage, found, _SIDE, machine(target))
+            writer = _IntegerWriter(rewriter, stage, found, machine(target), _SIDE)
             if (written := writer.written(epilogue_in_place(rewriter, stage))) is not None:
                 yield from ((self.name, each) for _, each in DotProducts().functions(written, target))
             return

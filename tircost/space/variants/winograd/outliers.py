@@ -4,6 +4,9 @@ Its rounding error is a share of the largest value that the transforms met. So i
 if none of its pixels is much smaller than that value. A pixel's size is its largest magnitude over the filters.
 That covers an outlier in the data or in the weights, and an overflow inside a transform.
 
+Along a line, every pixel of a tile may have the outlier in its window. They are then all large, and an output that gives
+it next to no weight would lose its digits unnoticed. So there the data is tested too.
+
 Sizes are compared as the bits of floats. Those are in the order of the magnitudes, with NaN above infinity.
 """
 
@@ -17,6 +20,7 @@ from tircost.space.variants.elementary import FRACTION_BITS, to_bits
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _MOST_DOUBLINGS = 5  # From the smallest pixel to the largest value.
+_MOST_DOUBLINGS_IN_DATA = 10
 
 
 def grown(size: Any, values: Sequence[Any]) -> Any:
@@ -29,3 +33,8 @@ def is_spoiled(pixels: Sequence[Any], products: Any) -> Any:
     """From the size of each output pixel, and that of the products which they were made from."""
     largest, smallest = reduce(tirx.Max, pixels, products), reduce(tirx.Min, pixels)
     return tirx.Or(largest >= _INFINITY, largest - smallest > (_MOST_DOUBLINGS << FRACTION_BITS))
+
+
+def stands_out(halves: Sequence[Any]) -> Any:
+    """From the sizes of two halves of the channels that a tile reads."""
+    return tirx.Max(*halves) - tirx.Min(*halves) > (_MOST_DOUBLINGS_IN_DATA << FRACTION_BITS)

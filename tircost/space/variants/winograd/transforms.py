@@ -4,39 +4,85 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
 from tircost.ir.expressions import dtype_of
 
-WINDOW = 3
-# The finite points at which polynomials are evaluated, by the side of the square of outputs.
-POINTS = {4: (0, 1, -1, 2, -2), 2: (0, 1, -1)}
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # At which polynomials are evaluated, beside infinity.
 Matrix = list[list[Fraction]]
+Term = Callable[[int], Any]
 
 
-def transform_matrices(side: int) -> tuple[Matrix, Matrix, Matrix]:
-    """Toom and Cook's transforms of the data, of the weights, and back to the outputs."""
-    points, zero = list(map(Fraction, POINTS[side])), Fraction(0)
+class _Matrices(NamedTuple):
+    into: Matrix
+    of_weights: Matrix
+    back: Matrix
 
-    def expanded(roots: list[Fraction]) -> list[Fraction]:
-        coefficients = [Fraction(1)]
-        for root in roots:
-            coefficients = [
-                low - root * same
-                for low, same in zip([zero, *coefficients], [*coefficients, zero], strict=True)
-            ]
-        return coefficients + [zero] * (len(points) - len(roots))
 
-    others = [[each for each in points if each != point] for point in points]
-    data = [*map(expanded, others), expanded(points)]
-    weights = [
-        [point**power / prod(point - each for each in rest) for power in range(WINDOW)]
-        for point, rest in zip(points, others, strict=True)
-    ]
-    back = [[*(point**power for point in points), Fraction(power == side - 1)] for power in range(side)]
-    return data, [*weights, [Fraction(power == WINDOW - 1) for power in range(WINDOW)]], back
+class Transform(NamedTuple):
+    """Along one dimension, `side` outputs of a filter with so many `taps`.
+
+    A filter with too many for the points is cut into groups of `side`. Each reads the next tile's transformed data.
+    """
+
+    side: int
+    taps: int
+
+    @property
+    def window(self) -> int:
+        return self.taps if self.side + self.taps - 2 <= len(_POINTS) else self.side
+
+    @property
+    def groups(self) -> int:
+        return -(-self.taps // self.window)
+
+    @property
+    def span(self) -> int:
+        return self.side + self.window - 1
+
+    def into(self, row: Any, pixel: Term) -> Any:
+        """An element of the transformed data. Unrolling settles the choice of `row`."""
+        return _row_times(self._matrices().into, row, pixel, [range(0, self.span, 2), range(1, self.span, 2)])
+
+    def of_weights(self, row: Any, tap: Term, scale: int = 1) -> Any:
+        matrix = [[scale * each for each in own] for own in self._matrices().of_weights]
+        return _row_times(matrix, row, tap, [range(0, self.window, 2), range(1, self.window, 2)])
+
+    def back(self, row: Any, product: Term) -> Any:
+        last = self.span - 1
+        opposites = [range(at, min(at + 2, last)) for at in range(1, last, 2)]
+        return _row_times(
+            self._matrices().back, row, product, [(0,), *opposites, (last,)] if last else [(0,)]
+        )
+
+    def _matrices(self) -> _Matrices:
+        """Toom and Cook's."""
+        points, zero = list(map(Fraction, _POINTS[: self.span - 1])), Fraction(0)
+
+        def expanded(roots: list[Fraction]) -> list[Fraction]:
+            coefficients = [Fraction(1)]
+            for root in roots:
+                coefficients = [
+                    low - root * same
+                    for low, same in zip([zero, *coefficients], [*coefficients, zero], strict=True)
+                ]
+            return coefficients + [zero] * (len(points) - len(roots))
+
+        others, powers = [[each for each in points if each != point] for point in points], range(self.window)
+        weights = [
+            [point**power / prod(point - each for each in rest) for power in powers]
+            for point, rest in zip(points, others, strict=True)
+        ]
+        return _Matrices(
+            [*map(expanded, others), expanded(points)],
+            [*weights, [Fraction(power == powers[-1]) for power in powers]],
+            [
+                [*(point**power for point in points), Fraction(power == self.side - 1)]
+                for power in range(self.side)
+            ],
+        )
 
 
 def _scaled(value: Any, factor: Fraction) -> Any:
@@ -57,11 +103,8 @@ def _combined(terms: list[tuple[Fraction, Any]]) -> tuple[Fraction, Any]:
     return first, total
 
 
-def row_times(matrix: Matrix, row: Any, term: Callable[[int], Any], pairs: Sequence[Sequence[int]]) -> Any:
-    """A row of the matrix times the terms. Unrolling settles the choice of row.
-
-    Terms are summed within `pairs` first, since rows then have sums in common, which LLVM computes once.
-    """
+def _row_times(matrix: Matrix, row: Any, term: Term, pairs: Sequence[Sequence[int]]) -> Any:
+    """Terms are summed within `pairs` first, since rows then have sums in common, which LLVM computes once."""
     sums = []
     for weights in matrix:
         groups = [[(weights[at], term(at)) for at in pair if weights[at]] for pair in pairs]
