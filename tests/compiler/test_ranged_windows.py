@@ -25,7 +25,7 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 RNG = np.random.default_rng(0)
-WEIGHTS = {"w": (16, 16, 3, 3), "each": (16, 1, 3, 3), "scale": (16,)}
+WEIGHTS = {"w": (16, 16, 3, 3), "each": (16, 1, 3, 3), "scale": (16,), "line": (16, 16, 7)}
 UP_AND_DOWN = """(float[1, 16, height, width] x) => (float[1, 16, ?, ?] y) <float[4] twice = {1, 1, 2, 2}> {
     a = Conv<pads = [1, 1, 1, 1]>(x, w)
     b = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(a)
@@ -155,6 +155,23 @@ def test_no_stage_works_on_more_than_the_image_needs(target, tmp_path):
         for store in nodes(marked.body, tirx.BufferStore):
             is_of_weights = store.buffer.name.endswith(("taps", "weights"))
             assert len({each.size for each in tests.get(store, ())}) == (0 if is_of_weights else 2)
+
+
+def test_winograd_along_a_line_serves_every_length(target, tmp_path):
+    conv = "y = Conv<pads = [9, 9], dilations = [3]>(x, line)"
+    path, kernel, task = kernel_of(conv, [1, 16, "n"], {"n": "1..1300"}, target, tmp_path)
+    (form,) = (each for each in forms(task.mod, target, varies=True) if each.variant == "winograd-line")
+    run = compile_kernel(scheduling.program_of(kernel, Space(form.mod, target).first()[0]), target)["main"]
+    weights = tvm.runtime.tensor(onnx.numpy_helper.to_array(onnx.load(path).graph.initializer[0]).copy())
+
+    def convolve(given):
+        shape = given["x"].shape
+        x, y = (tvm.runtime.tensor(np.full(16 * 1400, np.nan, "float32")) for _ in "xy")
+        run(x._create_view(shape).copyfrom(given["x"]), weights, y._create_view(shape))
+        assert np.isnan(y.numpy()[given["x"].size :]).all()
+        return {"y": y._create_view(shape).numpy()}
+
+    assert_right(convolve, path, [(1, 16, n) for n in (1300, 1299, *range(600, 380, -7), *range(30, 0, -1))])
 
 
 def test_a_pool_pads_with_minus_infinity(tmp_path):

@@ -15,6 +15,7 @@ pytest.importorskip("onnxruntime")
 from onnx.backend.test.case import node as node_tests  # noqa: E402
 
 from tests.conformance import onnx_models  # noqa: E402
+from tircost.frontends.onnx import random_numbers  # noqa: E402
 from tircost.frontends.operators.tensor import DTYPES  # noqa: E402
 
 QUICK = ("clip", "gatherelements", "isinf", "mod", "onehot", "scatterelements", "slice", "softplus", "trilu")
@@ -100,6 +101,8 @@ def _case(name, test, inputs, wanted, constants, rng):
             hostile = inputs | {name: onnx_models.with_hostile_values(inputs[name], rng)}
             if is_open := LEFT_OPEN.get(model.graph.node[0].op_type):
                 hostile[name][is_open(hostile[name])] = 0
+            if "cubic_antialias" in test.name:  # The references disagree on what an infinity gives.
+                hostile[name][np.isinf(hostile[name])] = 0
             if outputs := [each for run in references if (each := run(hostile)) is not None]:
                 case.runs.append((hostile, outputs))
     return case
@@ -140,6 +143,7 @@ def test_no_node_test_gives_a_silent_difference():
             import_module(f"{node_tests.__name__}.{name}")
     # An expanded test is its operator's function body, which is what an operator with no conversion becomes anyway.
     tests = [each for each in node_tests._NodeTestCases if "_expanded" not in each.name]
+    tests = [each for each in tests if each.model.graph.node[0].op_type not in random_numbers.OPERATORS]
     found = node_test_outcomes(tests)
     missed, count = missed_by_us(tests, found)
     share = 1 - len(missed) / count

@@ -4,8 +4,8 @@ Its rounding error is a share of the largest value that the transforms met. So i
 if none of its pixels is much smaller than that value. A pixel's size is its largest magnitude over the filters.
 That covers an outlier in the data or in the weights, and an overflow inside a transform.
 
-Along a line, every pixel of a tile may have the outlier in its window. They are then all large, and an output that gives
-it next to no weight would lose its digits unnoticed. So there the data is tested too.
+Along a line, every pixel of a tile may have the outlier in its window. They are then all large, and an output that
+gives it next to no weight would lose its digits unnoticed. So there the data is tested too.
 
 Sizes are compared as the bits of floats. Those are in the order of the magnitudes, with NaN above infinity.
 """
