@@ -139,6 +139,18 @@ def test_a_batch_that_varies_passes_a_reshape():
     ]
 
 
+@pytest.mark.parametrize("is_sure", [True, False])
+def test_sizes_that_vary_pass_a_reshape_only_if_their_runs_always_match(is_sure):
+    n = tvm.tirx.Var("n", "int64")
+    rows = tvm.tirx.min(n, 8)  # For most n it is 8.
+
+    def build(emit, x):
+        first = op.permute_dims(x, [2, 0, 1])
+        return [emit(op.permute_dims(op.reshape(first, [8, rows * n] if is_sure else [rows, 8 * n]), [1, 0]))]
+
+    assert (moved_elements(with_fewer_transposes(module_of([rows, n, 8], build))["main"]) == 0) == is_sure
+
+
 def test_a_transpose_stays_before_what_makes_its_result_larger():
     mod = module_of([4, 8], lambda emit, x: [emit(op.repeat(op.permute_dims(x, [1, 0]), 4, 0))])
     tvm.ir.assert_structural_equal(with_fewer_transposes(mod), relax.transform.CanonicalizeBindings()(mod))

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
-import tvm_ffi
-from tvm import relax
+from tvm import relax, tirx
 
 from tircost.ir.dataflow import (
     bindings_of,
@@ -23,13 +22,14 @@ from tircost.ir.dataflow import (
     permutation_of,
     shape_of,
 )
-from tircost.ir.expressions import operator_name
+from tircost.ir.expressions import constant_or, operator_name
 from tircost.ir.rewrite import rewrite_functions
-from tircost.ir.walk import nodes
+from tircost.ir.walk import nodes, substituted
 
 Order = tuple[int, ...]
 _TRANSPOSE = "relax.permute_dims"
 _CROSSING_COST = 2  # Of a transpose that moves the last axis, over one that copies whole rows.
+_PRIMES = (10007, 11003, 12007, 13001)
 _ELEMENTWISE = {
     f"relax.{name}"
     for name in (
@@ -98,20 +98,46 @@ def _runs(old: list[int], new: list[int]) -> list[tuple[list[int], list[int]]]:
     return runs
 
 
+def _with_primes(shape: list[Any], variables: list[Any]) -> list[int]:
+    """With a large prime for each variable. A size that is then unknown, or under 2, is 0."""
+    values = {each: tirx.const(prime, "int64") for each, prime in zip(variables, _PRIMES, strict=False)}
+
+    def number(size: Any) -> int:
+        value = constant_or(tvm.sym.Analyzer().simplify(substituted(size, values)), 0)
+        return value if value > 1 else 0
+
+    return [size if isinstance(size, int) else number(size) for size in shape]
+
+
+def _proven_runs(old: list[Any], new: list[Any]) -> list[tuple[list[int], list[int]]] | None:
+    """Where sizes vary, they are found for one value of each variable, and have to hold for all."""
+    variables = list(
+        dict.fromkeys(nodes([size for size in (*old, *new) if not isinstance(size, int)], tvm.ir.Var))
+    )
+    before, after = _with_primes(old, variables), _with_primes(new, variables)
+    if not prod(before) == prod(after) > 0:
+        return None
+    runs, analyzer = _runs(before, after), tvm.sym.Analyzer()
+    surpluses = (prod(old[at] for at in merged) - prod(new[at] for at in made) for merged, made in runs)
+    return (
+        runs
+        if all(isinstance(each, int) or analyzer.can_prove_equal(each, 0) for each in surpluses)
+        else None
+    )
+
+
 def _reshaping(call: Any, order: Order) -> _Step | None:
     """Each run of axes is stored where its innermost one was."""
-    old, shape = shape_of(call.args[0]) or [], shape_of(call) or []
-    new = shape
-    if old and new and not isinstance(old[0], int) and tvm_ffi.structural_equal(old[0], new[0]):
-        old, new = [2, *old[1:]], [2, *new[1:]]  # A batch that varies is a run of its own.
-    if not all(isinstance(size, int) and size for size in (*old, *new)):
+    old, new = shape_of(call.args[0]) or [], shape_of(call) or []
+    if (runs := _proven_runs(old, new)) is None:
         return None
-    runs = sorted(_runs(old, new), key=lambda run: max(order[at] for at in run[0]))
+    runs.sort(key=lambda run: max(order[at] for at in run[0]))
     taken, stored = (
-        [at for at, size in enumerate(each) if size == 1] + [at for run in runs for at in run[side]]
-        for side, each in enumerate((old, new))
+        [at for at, size in enumerate(_long_axes(each, each.ty.ndim)) if size is None]
+        + [at for run in runs for at in run[side]]
+        for side, each in enumerate((call.args[0], call))
     )
-    sizes = [shape[at] for at in stored]
+    sizes = [new[at] for at in stored]
     return _Step([call.args[0]], _inverse(taken), _inverse(stored), lambda x: relax.op.reshape(x, sizes))
 
 

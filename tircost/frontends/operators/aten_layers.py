@@ -22,6 +22,7 @@ from tircost.frontends.operators.graph import NotStatic, Unsupported
 from tircost.frontends.operators.pooling import Window
 from tircost.frontends.operators.table import movement, operator
 from tircost.frontends.operators.tensor import Tensor, constant, where
+from tircost.frontends.operators.transposed_convolution import transposed_convolution
 
 LEAST_BAND, _MOST_BANDS = 256, 4  # Of the queries of a causal attention.
 
@@ -66,7 +67,7 @@ def convolution(
         return linear.convolution(x, weight, bias, window, groups)
     extras = list(output_padding) * rank if len(output_padding) == 1 else output_padding
     pads = [(before, after - extra) for (before, after), extra in zip(window.pads, extras, strict=True)]
-    return linear.transposed_convolution(x, weight, bias, replace(window, pads=pads), groups)
+    return transposed_convolution(x, weight, bias, replace(window, pads=pads), groups)
 
 
 def _register_poolings(rank: int) -> None:
