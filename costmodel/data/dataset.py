@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -48,10 +48,10 @@ class Dataset:
     credits: list[str]
     matrix: Matrix
     slots: np.ndarray  # Each record's row of the matrix, or -1 if it has no features.
-    client: Any = None
-    problems: pd.DataFrame = field(default_factory=pd.DataFrame)
-    extra: tuple[CustomFeature, ...] = ()  # The user's own features, as they were when the inputs were made.
-    _sources: Sources | None = None  # The labels of `records` are positions in these.
+    client: Any
+    problems: pd.DataFrame
+    extra: tuple[CustomFeature, ...]  # The user's own features, as they were when the inputs were made.
+    _sources: Sources  # The labels of `records` are positions in these.
 
     @classmethod
     def of(
@@ -132,7 +132,6 @@ class Dataset:
         has_new_features = bool(set(extra) - set(self.extra))
         lacks_inputs = not (set(names) <= set(self.inputs) and dropped.isdisjoint(needed_columns(names)))
         if has_other_main_store or has_new_features or lacks_inputs:
-            assert self._sources is not None
             max_bytes = 0 if self.matrix.on_disk else None
             fresh = self._collect(self._sources, names, None, extra, max_bytes, self.records.index.to_numpy())
             return replace(self, inputs=names, extra=extra, matrix=fresh.matrix, slots=fresh.slots)
@@ -188,14 +187,13 @@ class Dataset:
         """
         if stores is not None and stores < 1:
             raise ModelError(f"stores must be 1 or more, not {stores}.")
-        assert self._sources is not None
         data = self.timed()
         outcomes, batches = data._outcomes(), self._sources.batches(self.extra, data.records.index.to_numpy())
         return StoreArrays(*padded(batches, self.columns, stores, fill), *outcomes)
 
     def log(self) -> Log:
         """The log in which the labels of `records` are positions."""
-        if self._sources is None or self._sources.log is None or self._sources.files:
+        if self._sources.log is None or self._sources.files:
             raise ModelError("only a log has schedules, and this dataset was read from features or programs.")
         return self._sources.log
 

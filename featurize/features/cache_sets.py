@@ -8,7 +8,8 @@ import numpy as np
 
 from featurize.cpus import missing_share
 from featurize.features.caches import PAGE_BYTES, refetched_lines
-from featurize.features.utilization import cpu_only, per_cycle
+from featurize.features.devices import cpu_only
+from featurize.features.utilization import per_cycle
 from featurize.tables import Accesses, Column, Grid, Stores, first, products_inside, ratio
 from featurize.walks import LINE_BYTES
 

@@ -10,7 +10,8 @@ import numpy as np
 
 import featurize.features.gpu_traffic  # noqa: F401  It registers its formulas.
 from featurize.cpus import missing_share
-from featurize.features.gpu import gpu_only, kernel_largest, kernel_total
+from featurize.features.devices import gpu_only
+from featurize.features.gpu import kernel_largest, kernel_total
 from featurize.features.nvcc import SCHEDULERS
 from featurize.features.prices import Prices
 from featurize.tables import Column, Scope, Stores, ratio

@@ -1,25 +1,14 @@
 """Threads, warps and on-chip memory. Every feature here is 0 for a store that does not run on a GPU."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
-
 import numpy as np
 
-from featurize.tables import Accesses, Column, Grid, Loop, Scope, Stores, Table, first, ratio
+from featurize.features.devices import gpu_only
+from featurize.tables import Accesses, Column, Grid, Loop, Scope, Stores, first, ratio
 
 _MOST_REGISTERS = 255
 _AXES = ("x", "y", "z")
 _MOST_UNROLLED_LOCAL_WORDS = 320
 _MOST_COPIES, _MOST_REDUCING_COPIES = 27, 48  # Of a store, in a loop that nvcc unrolls by itself.
-
-
-def gpu_only(formula: Callable[..., Column]) -> Callable[..., Column]:
-    @wraps(formula)
-    def masked(table: Table, *args: Any) -> Column:
-        return np.where(table.is_gpu, formula(table, *args), 0) if table.any_gpu else table.full(0)
-
-    return masked
 
 
 @Stores.feature("flag")

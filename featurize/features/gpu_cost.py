@@ -6,7 +6,8 @@ by what each thread waits for.
 
 import numpy as np
 
-from featurize.features.gpu import gpu_only, kernel_largest, kernel_total
+from featurize.features.devices import gpu_only
+from featurize.features.gpu import kernel_largest, kernel_total
 from featurize.tables import Column, Scope, Stores, priced, ratio
 
 # The cycles for one unit of each column. They were fitted to the H200 corpus, and saved models count on them.

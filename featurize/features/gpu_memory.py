@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featurize.features.gpu import gpu_only
+from featurize.features.devices import gpu_only
 from featurize.tables import Accesses, Column, Scope, Stores
 
 _SAMPLED_THREADS = 32  # The walker evaluates addresses for this many.

@@ -7,7 +7,8 @@ means over a store's buffers, weighted by their l1 misses, and 0 if there are no
 import numpy as np
 
 from featurize.features.cache_sets import CACHES, misses
-from featurize.features.utilization import cpu_only, per_cycle
+from featurize.features.devices import cpu_only
+from featurize.features.utilization import per_cycle
 from featurize.tables import Accesses, Column, Stores, first, ratio
 from featurize.walks import LINE_BYTES
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from featurize.features.devices import cpu_only
 from featurize.features.inner_nest import vector_registers
-from featurize.features.utilization import cpu_only
 from featurize.tables import Column, Grid, Stores
 
 _CHAINS = 8  # Independent sums that keep a core's multipliers busy.

@@ -1,25 +1,10 @@
 """How busy each part of a CPU core is expected to be, during the store's `estimated_ns`."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
-
 import numpy as np
 
 from featurize.features.cpu_time import PRICES
+from featurize.features.devices import cpu_only
 from featurize.tables import Column, Stores, priced, ratio
-
-
-def cpu_only(formula: Callable[..., Column]) -> Callable[..., Column]:
-    """The column is 0 on a GPU."""
-
-    @wraps(formula)
-    def on_a_cpu(s: Stores, *more: Any) -> Column:
-        if s.machine.is_gpu:
-            return s.full(0)
-        return np.where(s.is_gpu, 0.0, formula(s, *more)) if s.any_gpu else formula(s, *more)
-
-    return on_a_cpu
 
 
 @Stores.derived
