@@ -188,8 +188,10 @@ def test_tiles_whose_results_are_transposed_later_prefetch_them_too():
     image, filters = te.placeholder((1, 3, 74, 224)), te.placeholder((32, 3, 7, 7))
     func = te.create_prim_func([image, filters, topi.nn.conv2d_nchw(image, filters, 2, 3, 1)])
     stem = tvm.IRModule({"main": func.with_attr("layout_free_buffers", [1])})
-    kernel = Space(stem, targets.resolve("znver5", 1)).first()[0].mod["main"]
-    assert prefetched_results(kernel) == {kernel.params[-1]: set(range(32 * 37 * 112 // 16))}
+    # A row has as many tiles as transposed squares, and then fewer.
+    for guess in Space(stem, targets.resolve("znver5", 1)).first(2):
+        kernel = guess.mod["main"]
+        assert prefetched_results(kernel) == {kernel.params[-1]: set(range(32 * 37 * 112 // 16))}
 
 
 def test_a_library_prefetches_its_weights(tmp_path):

@@ -59,7 +59,7 @@ def _tile_by_tile(summing: Store, writing: Store) -> Store:
     if depth in (len(summing.loops), len(writing.loops)):
         return writing
     tiles, again = summing.loops[depth], writing.loops[depth]
-    if int(tiles.extent) < int(again.extent) or not tiles.kind == again.kind == tirx.ForKind.SERIAL:
+    if not tiles.kind == again.kind == tirx.ForKind.SERIAL:
         return writing
     turn = tiles.loop_var * int(again.extent) // int(tiles.extent)
     same = {again.loop_var: turn.astype(again.loop_var.ty.dtype)}
