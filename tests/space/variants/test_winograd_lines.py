@@ -57,15 +57,19 @@ def test_any_length_window_and_layout(spec, target):
     assert_same(outputs(winograd(kernel, target, "line"), kernel), outputs(kernel), 2e-5)
 
 
-def test_an_outlier_spoils_only_the_outputs_that_weigh_it():
+@pytest.mark.parametrize("channels", [3, [3, 12], slice(None)])
+def test_an_outlier_spoils_only_the_outputs_that_weigh_it(channels):
     convolve = built(winograd(kernels.load(SPEC), AVX2, "line"))
-    pruned = with_value(W, np.s_[5, 3, :9], 0)
+    pruned = with_value(W, np.s_[5, :, :9], 0)
     for value in (1.0, 1e5, -1e9, 3e38, np.inf, np.nan):
         for place in (0, 100, 301, 599, 649):
-            x = with_value(X, (1, place, 3), value)
+            x = with_value(X, (1, place, channels), value)
             with np.errstate(all="ignore"):
                 found, wanted = convolve(x, pruned), by_definition(x, pruned)
-            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=3e-5, err_msg=f"{value} at {place}")
+                sizes = by_definition(np.abs(x), np.abs(pruned))
+                is_close = np.abs(found - wanted) <= 1e-5 * sizes
+            is_same = (found == wanted) | np.isnan(found) & np.isnan(wanted)
+            assert (is_close | is_same | (sizes > 3e38) & np.isfinite(wanted)).all(), f"{value} at {place}"
 
 
 def test_ordinary_inputs_are_not_computed_again():
@@ -80,7 +84,15 @@ def test_ordinary_inputs_are_not_computed_again():
         as_module(func.with_body(tvm_ffi.structural_map(func.body, (tvm.s_tir.SBlock, marking))))
     )
     dead = X * (np.arange(17) % 4 > 0)
-    for x in (X, np.maximum(X - 0.5, 0), dead, 1e20 * X, 0 * X, 0 * X + 1):
+    for x in (
+        X,
+        np.maximum(X - 0.5, 0),
+        X * (np.arange(650) % 7 > 0)[:, None],
+        dead,
+        1e20 * X,
+        0 * X,
+        0 * X + 1,
+    ):
         assert np.isfinite(convolve(x, W)[:, :-40]).all()
     assert 0 < np.isinf(convolve(with_value(X, (1, 300, 1), 1e6), W)[:, :-40]).mean() < 0.02
 

@@ -5,7 +5,8 @@ if none of its pixels is much smaller than that value. A pixel's size is its lar
 That covers an outlier in the data or in the weights, and an overflow inside a transform.
 
 Along a line, every pixel of a tile may have the outlier in its window. They are then all large, and an output that
-gives it next to no weight would lose its digits unnoticed. So there the data is tested too.
+gives it next to no weight would lose its digits unnoticed. So there the data is tested too, for a channel
+or a pixel that stands out.
 
 Sizes are compared as the bits of floats. Those are in the order of the magnitudes, with NaN above infinity.
 """
@@ -19,6 +20,7 @@ from tvm import tirx
 from tircost.space.variants.elementary import FRACTION_BITS, to_bits
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+NO_SIZE = _MAGNITUDE
 _MOST_DOUBLINGS = 5  # From the smallest pixel to the largest value.
 _MOST_DOUBLINGS_IN_DATA = 10
 
@@ -35,6 +37,15 @@ def is_spoiled(pixels: Sequence[Any], products: Any) -> Any:
     return tirx.Or(largest >= _INFINITY, largest - smallest > (_MOST_DOUBLINGS << FRACTION_BITS))
 
 
-def stands_out(halves: Sequence[Any]) -> Any:
-    """From the sizes of two halves of the channels that a tile reads."""
-    return tirx.Max(*halves) - tirx.Min(*halves) > (_MOST_DOUBLINGS_IN_DATA << FRACTION_BITS)
+def shrunk(least: Any, size: Any) -> Any:
+    """The smaller of two sizes, from `NO_SIZE` on. Zeros, such as a padding's, have no digits to lose."""
+    return tirx.Min(least, tirx.Select(size > 0, size, tirx.const(NO_SIZE, "int32")))
+
+
+def or_zero(least: Any) -> Any:
+    return tirx.Select(least < NO_SIZE, least, tirx.const(0, "int32"))
+
+
+def stands_out(sizes: Sequence[Any]) -> Any:
+    """From the sizes of two halves of the channels that a tile reads, and one that all of its pixels reach."""
+    return reduce(tirx.Max, sizes) - reduce(tirx.Min, sizes) > (_MOST_DOUBLINGS_IN_DATA << FRACTION_BITS)

@@ -110,30 +110,48 @@ class SquareWriter:
 
     def _test_of_data(self, square: Square) -> _Test:
         strip, lanes, half = square.strip, self._lanes, self._lanes // 2
-        by_lane = self._local("winograd_data_lanes", [lanes], "int32")
-        sizes = self._local("winograd_data_sizes", [2], "int32")
-
-        def grow(i: Any, vector: Any, c: Any) -> Any:
-            pixel, at = square.pixel(i, 0, vector_start(vector, self._channels, lanes) + c), (*strip, c)
-            return by_lane, at, outliers.grown(by_lane[at], [pixel])
-
-        def fold(at: Any) -> Any:
-            vector = tirx.BufferLoad(by_lane, [*strip, tirx.Ramp(at * half, 1, half)])
-            return sizes, [*strip, at], across_lanes(tirx.Max, vector)
-
-        read = [
+        count, vectors = (
             self._down.side + self._down.groups * self._down.window - 1,
             ceil_div(self._channels, lanes),
-            lanes,
-        ]
+        )
+        pixel, most, least = (
+            self._local(f"winograd_{each}_lanes", [lanes], "int32") for each in ("pixel", "most", "least")
+        )
+        sizes = self._local("winograd_data_sizes", [3], "int32")
+
+        def assign(buffer: Any, value: Callable[[Any], Any]) -> Any:
+            return inner_nest(
+                buffer.name, [lanes], lambda c: (buffer, [*strip, c], value((*strip, c))), VECTORS
+            )
+
+        def of_pixel(i: Any) -> list[Any]:
+            def grow(vector: Any, c: Any) -> Any:
+                value, at = square.pixel(i, 0, vector_start(vector, self._channels, lanes) + c), (*strip, c)
+                return pixel, at, outliers.grown(pixel[at], [value])
+
+            return [
+                assign(pixel, lambda _: tirx.const(0, "int32")),
+                inner_nest("pixel_size", [vectors, lanes], grow, VECTORS, summed=[0]),
+                assign(most, lambda at: tirx.Max(most[at], pixel[at])),
+                assign(least, lambda at: outliers.shrunk(least[at], pixel[at])),
+            ]
+
+        def fold(buffer: Any, at: int, first: int, width: int) -> Any:
+            vector = tirx.BufferLoad(buffer, [*strip, tirx.Ramp(first, 1, width)])
+            return inner_nest(sizes.name, [], lambda: (sizes, [*strip, at], across_lanes(tirx.Max, vector)))
+
         steps = [
-            inner_nest(
-                "no_data_sizes", [lanes], lambda c: (by_lane, [*strip, c], tirx.const(0, "int32")), VECTORS
-            ),
-            inner_nest(by_lane.name, read, grow, VECTORS, summed=[0, 1]),
-            inner_nest(sizes.name, [2], fold, [tirx.ForKind.UNROLLED]),
+            assign(most, lambda _: tirx.const(0, "int32")),
+            assign(least, lambda _: tirx.const(outliers.NO_SIZE, "int32")),
+            compound_nest("winograd_data_pixels", [count], of_pixel, [pixel]),
+            assign(least, lambda at: outliers.or_zero(least[at])),
+            fold(most, 0, 0, half),
+            fold(most, 1, half, half),
+            fold(least, 2, 0, lanes),
         ]
-        return _Test(steps, [by_lane, sizes], outliers.stands_out([sizes[(*strip, at)] for at in (0, 1)]))
+        return _Test(
+            steps, [most, least, sizes], outliers.stands_out([sizes[(*strip, at)] for at in range(3)])
+        )
 
     def guard(self, square: Square, taps: Any) -> Any:
         tests = [self._test_of_outputs(square), *([self._test_of_data(square)] if self._is_line else [])]
