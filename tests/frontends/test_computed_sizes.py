@@ -59,6 +59,21 @@ def test_the_range_must_be_one(tmp_path):
         speech(tmp_path, [1, 2, 3, 4], bindings={"computed": 50})
 
 
+def test_a_length_that_is_shorter_than_a_window_is_an_error():
+    model = onnx.parser.parse_model(f"""{HEAD} g (float end, float[1, 1, 5] w) => (y)
+    <float first = {{0}}, float step = {{1}}, int64[2] front = {{0, 1}}> {{
+        frames = Range(first, end, step)
+        line = Unsqueeze(frames, front)
+        filtered = Conv(line, w)
+        y = MaxPool<kernel_shape = [2]>(filtered)
+    }}""")
+    library, w = onnx_models.compiled(model, scheduled=False), FEATURES[:1, None, :5]
+    assert_alike(library, model, end=np.array(6, "float32"), w=w)
+    for end in (1, 4, 5):
+        with pytest.raises(tircost.TircostError, match=r"outside 6\.\.2048"):
+            library(end=np.array(end, "float32"), w=w)
+
+
 def test_a_length_that_no_contraction_uses_has_no_limit():
     model = onnx.parser.parse_model(
         f"{HEAD} g (int64 a, int64 b) => (y) <int64 step = {{-3}}> {{ y = Range(a, b, step) }}"

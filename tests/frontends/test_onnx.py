@@ -93,6 +93,8 @@ def test_the_library_refuses_wrong_inputs_and_a_newer_format(tuned, tmp_path):
         tuned.load()(INPUTS | {"x": np.zeros((9, 24))})
     with pytest.raises(tircost.TircostError, match="the inputs are x, places"):
         tuned.load()(x=INPUTS["x"])
+    with pytest.raises(tircost.TircostError, match="by their names, which are x, places"):
+        tuned.load()(INPUTS["x"])
     (tmp_path / "new.so.json").write_text('{"format": 4}')
     with pytest.raises(tircost.TircostError, match="format 4"):
         tircost.CompiledModel(tmp_path / "new.so")

@@ -59,5 +59,7 @@ def test_a_loop_s_body_is_refused_since_each_step_would_draw_the_same(tmp_path):
     g (float[3, 2] x) => (float[3, 2] y) {
         y = Scan<num_scan_inputs = 1, body = b (float[2] row) => (float[2] z) { z = RandomNormalLike(row) }>(x)
     }"""
-    with pytest.raises(tircost.TircostError, match="RandomNormalLike"):
+    with pytest.raises(
+        tircost.TircostError, match=r"RandomNormalLike; random operators need opset 11, and no loop"
+    ):
         tuned(text, tmp_path)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tircost
+from tircost import frontends
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -82,6 +83,22 @@ def test_an_activation_that_the_loop_lacks_is_unrolled_over_a_range():
     library = onnx_models.compiled(model, scheduled=False, steps="1..3")
     for steps in (1, 2, 3):
         assert_alike(library, model, inputs_of(rng, steps, [steps]))
+
+
+def test_a_layer_whose_batch_comes_first_has_onnxruntime_as_its_reference(tmp_path):
+    rng = np.random.default_rng(0)
+    model, given = model_of("LSTM", rng, 2), inputs_of(rng, 2, [2, 1, 2])
+    y, *states = onnx_models.by_onnxruntime(model)(given)
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("layout", 1))
+    for each in model.graph.input[::2]:
+        given[each.name] = given[each.name].swapaxes(0, 1).copy()
+        each.CopyFrom(onnx.helper.make_tensor_value_info(each.name, 1, given[each.name].shape))
+    onnx.save(model, tmp_path / "model.onnx")
+    wanted = [y.transpose(2, 0, 1, 3), *(each.swapaxes(0, 1) for each in states)]
+    reference = frontends.load(tmp_path / "model.onnx", {}, {}).evaluate(given)
+    for found in (reference, onnx_models.compiled(model, scheduled=False)(given)):
+        for pair in zip(found.values(), wanted, strict=True):
+            np.testing.assert_allclose(*pair, atol=2e-5, strict=True)
 
 
 @pytest.mark.parametrize("exact_math", [False, True])

@@ -21,8 +21,8 @@ COMPUTED, USUAL_COMPUTED = "computed", Range(1, 2048)
 
 def outside_computed(sizes: Range) -> str:
     return (
-        f"the model computes a size outside {sizes} from these inputs. Compile it for a wider range, "
-        f"as with --bind {COMPUTED}={Range(min(sizes.low, 1), 2 * sizes.high)}."
+        f"the model computes a size outside {sizes} from these inputs. If it takes that size, compile it for a "
+        f"wider range, as with --bind {COMPUTED}={Range(min(sizes.low, 1), 2 * sizes.high)}."
     )
 
 

@@ -128,6 +128,8 @@ class CompiledModel:
         return dict(zip(self.outputs, map(self._as_output, result, self._own_outputs), strict=True))
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, np.ndarray]:
+        if type(inputs) is not dict and not isinstance(inputs, Mapping | None):
+            raise TircostError(f"give the inputs by their names, which are {', '.join(self.inputs)}.")
         given = {**inputs, **named} if inputs and named else inputs or named
         if (seed := self._description.seed_input) and seed not in given:
             given = {**given, seed: np.array(secrets.randbits(63), "int64")}

@@ -16,12 +16,14 @@ from onnx import AttributeProto, NodeProto
 from tvm import relax
 
 from _tircost_base.errors import TircostError
+from tircost.frontends.onnx import random_numbers
 from tircost.frontends.operators import graph
 from tircost.frontends.operators.control_flow import Body, expressions
 from tircost.frontends.operators.data_sizes import (
     alike_but_along,
     broadcastable,
     computed_range,
+    least_with_elements,
     with_a_shape,
 )
 from tircost.frontends.operators.graph import Graph, NotStatic, Unsupported
@@ -42,6 +44,7 @@ _LEFT_TO_TVM = ("MaxRoiPool", "RoiAlign", "Unique")
 # Ours need a constant for a shape or a count. TVM's take one that is computed as the network runs.
 _DYNAMIC_IN_TVM = ("Range", "Reshape", "Slice", "Tile")
 # Unless their sizes have ranges, these have no schedule, and take many times as long as onnxruntime's.
+_WINDOWS = re.compile("Conv|Pool")
 _CONTRACTIONS = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN")
 COMPUTED_AT = "tircost.computed_at"  # On `main`: the outputs of the `Range` nodes whose lengths have a range.
 
@@ -148,6 +151,10 @@ class _NeedsRange(Exception):
     """Its arguments are the outputs of `Range` nodes whose lengths the data decides."""
 
 
+class _NeedsLonger(Exception):
+    """Its arguments are the output of such a node, and the lengths that every window so far fits."""
+
+
 def _value(values: Values, name: str) -> Any:
     if name not in values:
         raise _Skipped(name)
@@ -168,20 +175,27 @@ class _Converter:
         """`limits` has ranges for the lengths of some `Range` nodes, by their outputs."""
         self._functions = {(_domain(each.domain), each.name): each for each in model.functions}
         self._outermost = {each.SerializeToString() for each in model.graph.node if each.op_type == "Range"}
-        self._limits, self._unlimited = limits, dict[Any, str]()
+        self._limits, self._unlimited, self._limited = limits, dict[Any, str](), dict[Any, str]()
 
     def _computed_range(self, node: NodeProto, start: Tensor, end: Tensor, step: Tensor) -> Tensor:
         if node.SerializeToString() not in self._outermost:
             return computed_range(start, end, step)
         result = computed_range(start, end, step, self._limits.get(node.output[0]))
-        if node.output[0] not in self._limits:
-            self._unlimited[result.shape[0]] = node.output[0]
+        (self._limited if node.output[0] in self._limits else self._unlimited)[result.shape[0]] = node.output[
+            0
+        ]
         return result
 
     def _require_ranges(self, inputs: list[Any]) -> None:
         sizes = [size for each in inputs if isinstance(each, Tensor) for size in each.shape]
         if unlimited := variables_in(list(map(graph.expression, sizes))) & self._unlimited.keys():
             raise _NeedsRange(*map(self._unlimited.get, unlimited))
+
+    def _require_a_window(self, result: Tensor) -> None:
+        for length, name in self._limited.items():
+            lengths = self._limits[name]
+            if (least := least_with_elements(result, length, lengths)) > max(lengths.low, 1):
+                raise _NeedsLonger(name, Range(least, lengths.high))
 
     def _schema(self, node: NodeProto, opsets: Mapping[str, int]) -> Any:
         """None unless the standard defines the node's operator as a function."""
@@ -222,7 +236,9 @@ class _Converter:
     def _convert_into(self, values: Values, node: NodeProto, opsets: Mapping[str, int]) -> None:
         try:
             results = self._convert(node, values, opsets)
-        except (MemoryError, _Skipped, _NeedsRange):
+            if _WINDOWS.search(node.op_type):
+                self._require_a_window(results[0])
+        except (MemoryError, _Skipped, _NeedsRange, _NeedsLonger):
             raise
         except Exception as error:  # TVM refuses an operator's arguments with errors of many types.
             raise Unsupported(first_line(error).rstrip(".")) from error
@@ -328,6 +344,10 @@ def _unknown_operators(names: Iterable[str]) -> list[str]:
         found.append(
             "onnxruntime has laid the model out for one CPU, so have it optimized with ORT_ENABLE_EXTENDED"
         )
+    if not set(names).isdisjoint(random_numbers.OPERATORS):
+        found.append(
+            f"random operators need opset {random_numbers.FIRST_OPSET}, and no loop, branch or function around them"
+        )
     return found
 
 
@@ -368,7 +388,7 @@ def from_onnx(
     """`inputs` has the shape and the type of each of the graph's inputs, and `weights` further initializers.
 
     A length that the data decides gets the range `computed` if a contraction runs along it, or if that may
-    spare a refusal.
+    spare a refusal. Lengths that are shorter than a window are left out of it.
     """
     limits: dict[str, Range] = {}
     while True:
@@ -377,6 +397,8 @@ def from_onnx(
             break
         except _NeedsRange as needed:
             limits |= dict.fromkeys(needed.args, computed)
+        except _NeedsLonger as needed:
+            limits.update([needed.args])
     if not limits:
         return mod
     mod["main"] = mod["main"].with_attr(COMPUTED_AT, list(limits))

@@ -20,6 +20,7 @@ from tircost.frontends.input_shapes import UNNAMED, resolve_shapes
 from tircost.frontends.network import Arrays, Extreme, Network, latency
 from tircost.frontends.onnx import external_weights, inline_weights, probes, random_numbers
 from tircost.frontends.onnx.converter import COMPUTED_AT, from_onnx
+from tircost.frontends.onnx.for_onnxruntime import with_float_activations, with_steps_first
 from tircost.frontends.ranges import COMPUTED, FIXED, USUAL_COMPUTED, Range, Ranges, Shape
 from tircost.text import first_line
 
@@ -108,26 +109,11 @@ def _index_limit(graph: onnx.GraphProto, name: str) -> float:
     return limit
 
 
-def _changed(message: Any, **fields: Any) -> Any:
-    """A copy in which these fields are replaced, and so never copied."""
-    return type(message)(**{field.name: value for field, value in message.ListFields()} | fields)
-
-
 def _allows_int8(model: onnx.ModelProto) -> bool:
     """Whether a matmul by low-bit weights may quantize its activations."""
     return any(
         each.name == "accuracy_level" and each.i == 4 for node in model.graph.node for each in node.attribute
     )
-
-
-def _with_float_activations(model: onnx.ModelProto) -> onnx.ModelProto:
-    if not any(node.op_type == "MatMulNBits" for node in model.graph.node):
-        return model
-    nodes = [
-        _changed(node, attribute=[each for each in node.attribute if each.name != "accuracy_level"])
-        for node in model.graph.node
-    ]
-    return _changed(model, graph=_changed(model.graph, node=nodes))
 
 
 class Onnx(Network):
@@ -173,7 +159,7 @@ class Onnx(Network):
             config["optimized_model_external_initializers_file_name"] = "weights"
         for name, value in config.items():
             options.add_session_config_entry(f"session.{name}", value)
-        model = _with_float_activations(self._model) if is_exact else self._model
+        model = with_steps_first(with_float_activations(self._model) if is_exact else self._model)
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def _by_onnxruntime(self, cores: int = 1, level: str = "ENABLE_ALL", is_exact: bool = True) -> Runner:

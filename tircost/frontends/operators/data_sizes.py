@@ -1,5 +1,6 @@
 """Sizes that the data decides, such as the number of boxes that a detector keeps. Each becomes a variable."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,11 @@ from tircost.frontends.operators.tensor import (
     vector,
     where,
 )
-from tircost.frontends.ranges import Range, outside_computed
+from tircost.frontends.ranges import COMPUTED, Range, outside_computed
 from tircost.graph.check_kernels import CHECK_ATTRIBUTES, checked_between
 from tircost.graph.dynamic_shapes.ranges import COMPUTED_SIZE
 from tircost.ir.attributes import HOST_ONLY
-from tircost.ir.walk import nodes
+from tircost.ir.walk import nodes, substituted
 
 _ANY = Range(0, tvm.sym.ConstIntBound.POS_INF)
 
@@ -88,6 +89,21 @@ def computed_range(start: Tensor, end: Tensor, step: Tensor, sizes: Range | None
     steps = (end.astype("float64") - start.astype("float64")) / step.astype("float64")
     places = arange(as_size(elementwise(relax.op.ceil, [steps]), sizes or _ANY)).astype(start.widened().dtype)
     return (places * step.widened() + start.widened()).astype(start.dtype)
+
+
+def least_with_elements(x: Tensor, length: Size, lengths: Range) -> int:
+    """The least of these values of a variable at which none of the axes that grow with it has to be empty."""
+    sizes = [each for each in x.shape if not graph.is_static(each) and length in set(nodes(each, tvm.ir.Var))]
+
+    def may_have_elements(value: int) -> bool:
+        return not any(
+            graph.always(substituted(each, {length: graph.expression(value)}) < 1) for each in sizes
+        )
+
+    least = bisect_left(range(lengths.high + 1), True, lengths.low, key=may_have_elements)
+    if least > lengths.high:
+        raise Unsupported(f"its window is longer than any {COMPUTED} length of {lengths}")
+    return least
 
 
 def places_of_nonzeros(x: Tensor) -> Tensor:
