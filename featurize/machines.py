@@ -18,7 +18,7 @@ _GPU_KINDS = {"cuda", "nvptx", "rocm", "metal", "opencl", "vulkan", "webgpu"}
 # SVE leaves its width to the processor. Those that are not listed have 16 bytes.
 _SVE_BYTES = {"neoverse-v1": 32, "a64fx": 64}
 _SPARE_ADDERS = {"znver5"}  # Zen 3 has too few registers to gain from its own. Zen 4 has not been timed.
-_GAINS_FROM_STREAMS = {"znver3"}  # No other has been timed.
+_GAINS_FROM_STREAMS = {"znver3", "znver5"}  # No other has been timed.
 _ANY_CPU = typical("")
 
 
