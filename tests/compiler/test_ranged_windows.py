@@ -264,6 +264,7 @@ def test_a_convolution_that_is_quantized_in_each_call_is_tuned(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_exported_program_interpolates_any_size(tmp_path):
     torch = pytest.importorskip("torch")
 

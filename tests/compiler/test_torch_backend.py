@@ -540,7 +540,7 @@ def test_the_functions_of_embeddings_flows_and_graphs_are_compiled(compiler):
     assert not compiler.left and compiler.library_calls == 1
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(601, 601), (520, 300)])
+@pytest.mark.parametrize(("queries", "keys"), [pytest.param(601, 601, marks=pytest.mark.slow), (520, 300)])
 def test_a_long_causal_attention_passes_its_check(queries, keys):
     """torch skips blocks of hidden keys, so a NaN among their values does not reach the first queries."""
 

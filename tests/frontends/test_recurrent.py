@@ -101,7 +101,7 @@ def test_a_layer_whose_batch_comes_first_has_onnxruntime_as_its_reference(tmp_pa
             np.testing.assert_allclose(*pair, atol=2e-5, strict=True)
 
 
-@pytest.mark.parametrize("exact_math", [False, True])
+@pytest.mark.parametrize("exact_math", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_long_sequence_of_a_fixed_length(tmp_path, exact_math):
     onnx.save(model_of("LSTM", np.random.default_rng(0), 1100, 1), path := tmp_path / "model.onnx")
     options = {"inputs": {"n": np.array([1100])}, "exact_math": exact_math}
