@@ -84,17 +84,19 @@ def test_an_outlier_spoils_only_the_outputs_whose_window_holds_it(target, side, 
         assert (abs(found - wanted) <= 1e-4 * abs(wanted).max(axis=1, keepdims=True)).all(), name
 
 
-def test_ordinary_inputs_are_not_computed_again():
+def with_plain_outputs_infinite(program):
     def marking(block):
         if block.name_hint != "plain_out":
             return block
         store = tirx.BufferStore(block.body.buffer, tirx.const(np.inf, "float32"), block.body.indices)
         return tvm.s_tir.SBlock(block.iter_vars, [], block.writes, block.name_hint, store)
 
-    func = winograd(padded_convolution(), AVX2)["main"]
-    convolve = built(
-        as_module(func.with_body(tvm_ffi.structural_map(func.body, (tvm.s_tir.SBlock, marking))))
-    )
+    func = program["main"]
+    return as_module(func.with_body(tvm_ffi.structural_map(func.body, (tvm.s_tir.SBlock, marking))))
+
+
+def test_ordinary_inputs_are_not_computed_again():
+    convolve = built(with_plain_outputs_infinite(winograd(padded_convolution(), AVX2)))
     pixels = RNG.integers(0, 256, X.shape).astype("float32")
     for x in (X, np.maximum(X - 0.5, 0), pixels, 1e20 * X, 1e-20 * X, 0 * X, 0 * X + 1):
         assert np.isfinite(convolve(x, W)).all()

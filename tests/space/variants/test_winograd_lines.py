@@ -3,18 +3,16 @@
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import tirx
 
 import featurize
 from tests.space.running import AVX2, AVX512, assert_same, outputs
-from tests.space.variants.test_winograd import winograd, with_value
+from tests.space.variants.test_winograd import winograd, with_plain_outputs_infinite, with_value
 from tircost import kernels, targets
 from tircost.ir.walk import contains, nodes
 from tircost.ir.weights import timed_part
 from tircost.space.variants import forms
-from tuning_logs.store.writer import as_module
 
 RNG = np.random.default_rng(0)
 TAPS, DILATION = 11, 3
@@ -73,16 +71,7 @@ def test_an_outlier_spoils_only_the_outputs_that_weigh_it(channels):
 
 
 def test_ordinary_inputs_are_not_computed_again():
-    def marking(block):
-        if block.name_hint != "plain_out":
-            return block
-        store = tirx.BufferStore(block.body.buffer, tirx.const(np.inf, "float32"), block.body.indices)
-        return tvm.s_tir.SBlock(block.iter_vars, [], block.writes, block.name_hint, store)
-
-    func = winograd(kernels.load(SPEC), AVX2, "line")["main"]
-    convolve = built(
-        as_module(func.with_body(tvm_ffi.structural_map(func.body, (tvm.s_tir.SBlock, marking))))
-    )
+    convolve = built(with_plain_outputs_infinite(winograd(kernels.load(SPEC), AVX2, "line")))
     dead = X * (np.arange(17) % 4 > 0)
     for x in (
         X,

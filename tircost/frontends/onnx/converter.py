@@ -44,8 +44,8 @@ _LEFT_TO_TVM = ("MaxRoiPool", "RoiAlign", "Unique")
 # Ours need a constant for a shape or a count. TVM's take one that is computed as the network runs.
 _DYNAMIC_IN_TVM = ("Range", "Reshape", "Slice", "Tile")
 # Unless their sizes have ranges, these have no schedule, and take many times as long as onnxruntime's.
-_WINDOWS = re.compile("Conv|Pool")
 _CONTRACTIONS = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN")
+_WINDOWS = re.compile("Conv|Pool")
 COMPUTED_AT = "tircost.computed_at"  # On `main`: the outputs of the `Range` nodes whose lengths have a range.
 
 
@@ -175,15 +175,20 @@ class _Converter:
         """`limits` has ranges for the lengths of some `Range` nodes, by their outputs."""
         self._functions = {(_domain(each.domain), each.name): each for each in model.functions}
         self._outermost = {each.SerializeToString() for each in model.graph.node if each.op_type == "Range"}
-        self._limits, self._unlimited, self._limited = limits, dict[Any, str](), dict[Any, str]()
+        self._limits = limits
+        self._lengths: dict[
+            Any, str
+        ] = {}  # The output of each `Range` node so far, by its length's variable.
+
+    @property
+    def _unlimited(self) -> dict[Any, str]:
+        return {length: name for length, name in self._lengths.items() if name not in self._limits}
 
     def _computed_range(self, node: NodeProto, start: Tensor, end: Tensor, step: Tensor) -> Tensor:
         if node.SerializeToString() not in self._outermost:
             return computed_range(start, end, step)
         result = computed_range(start, end, step, self._limits.get(node.output[0]))
-        (self._limited if node.output[0] in self._limits else self._unlimited)[result.shape[0]] = node.output[
-            0
-        ]
+        self._lengths[result.shape[0]] = node.output[0]
         return result
 
     def _require_ranges(self, inputs: list[Any]) -> None:
@@ -192,8 +197,9 @@ class _Converter:
             raise _NeedsRange(*map(self._unlimited.get, unlimited))
 
     def _require_a_window(self, result: Tensor) -> None:
-        for length, name in self._limited.items():
-            lengths = self._limits[name]
+        for length, name in self._lengths.items():
+            if (lengths := self._limits.get(name)) is None:
+                continue
             if (least := least_with_elements(result, length, lengths)) > max(lengths.low, 1):
                 raise _NeedsLonger(name, Range(least, lengths.high))
 

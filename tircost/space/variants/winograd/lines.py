@@ -20,10 +20,8 @@ from tircost.space.variants.winograd.transforms import Transform
 from tircost.space.variants.winograd.writer import Load, Writer
 
 _SIDE = 4
-_EVEN_TILES, _MOST_TILES = (
-    12,
-    144,
-)  # In a strip. A multiple of the first fills register tiles of most heights.
+# In a strip. A multiple of the first fills register tiles of most heights.
+_EVEN_TILES, _MOST_TILES = 12, 144
 
 
 class LineWriter(Writer):

@@ -110,10 +110,7 @@ class SquareWriter:
 
     def _test_of_data(self, square: Square) -> _Test:
         strip, lanes, half = square.strip, self._lanes, self._lanes // 2
-        count, vectors = (
-            self._down.side + self._down.groups * self._down.window - 1,
-            ceil_div(self._channels, lanes),
-        )
+        count, vectors = self._down.reach(1), ceil_div(self._channels, lanes)
         pixel, most, least = (
             self._local(f"winograd_{each}_lanes", [lanes], "int32") for each in ("pixel", "most", "least")
         )

@@ -42,6 +42,10 @@ class Transform(NamedTuple):
     def span(self) -> int:
         return self.side + self.window - 1
 
+    def reach(self, tiles: int) -> int:
+        """The pixels that so many neighbouring tiles read."""
+        return tiles * self.side + self.groups * self.window - 1
+
     def into(self, row: Any, pixel: Term) -> Any:
         """An element of the transformed data. Unrolling settles the choice of `row`."""
         return _row_times(self._matrices().into, row, pixel, [range(0, self.span, 2), range(1, self.span, 2)])

@@ -146,7 +146,7 @@ class Writer(ABC):
         """The kernel with these blocks, or None if their buffers are too large."""
         taps, weights = self._weights()
         both = zip(self._tiles, (self._down, self._along), strict=True)
-        size = [tiles * each.side + each.groups * each.window - 1 for tiles, each in both]
+        size = [each.reach(tiles) for tiles, each in both]
         data = self._step("winograd_data", self.operand_type, [*size, self._channels], self._pixel)
         out = self._squares(self._products(data, weights), data, taps)
 
